@@ -1,0 +1,1 @@
+"""Decides what runs next. It owns every token and block, and never touches a tensor."""

@@ -71,7 +71,7 @@ class EngineConfig:
     block_size: int = 16
     num_blocks: int | None = None
     max_num_seqs: int = 128
-    max_num_batched_tokens: int = 2048
+    max_num_batched_tokens: int | None = None
     max_model_len: int | None = None
     enable_prefix_caching: bool = True
     attention_backend: str = "auto"
@@ -97,12 +97,20 @@ class EngineConfig:
         _check_field(self, "block_size", int, 1, 2**16)
         _check_field(self, "num_blocks", int, 1, optional=True)
         _check_field(self, "max_num_seqs", int, 1, 2**14)
-        _check_field(self, "max_num_batched_tokens", int, 1)
+        _check_field(self, "max_num_batched_tokens", int, 1, optional=True)
         _check_field(self, "max_model_len", int, 2, optional=True)
         _check_field(self, "num_speculative_tokens", int, 0, MAX_WINDOW)
         _check_field(self, "pipeline_parallel_size", int, 1)
         check_type("enable_prefix_caching", self.enable_prefix_caching, bool)
         check_type("compile", self.compile, bool)
+
+    @property
+    def token_budget(self) -> int:
+        """Tokens per plan. A pipeline's default is small, as its stages overlap chunk by chunk."""
+        return self.max_num_batched_tokens or (2048 if self.pipeline_parallel_size == 1 else 256)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
 
 
 ENGINE_OPTIONS = tuple(field.name for field in fields(EngineConfig))

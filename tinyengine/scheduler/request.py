@@ -1,0 +1,70 @@
+"""One request, as the scheduler knows it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tinyengine.config import SamplingParams
+from tinyengine.protocol import NON_FINITE, Logprobs
+
+
+class Request:
+    """A list of tokens, and a counter of how many of them have been through the model.
+
+    There is no prefill or decode phase. A request has work to do whenever the counter is behind
+    the list: by a whole prompt at first, and later by the one token that was just sampled.
+    """
+
+    def __init__(self, request_id: int, prompt: Sequence[int], params: SamplingParams) -> None:
+        self.request_id = request_id
+        self.params = params
+        self.token_ids = list(prompt)  # the prompt, then the output
+        self.max_len = len(prompt) + params.max_tokens
+        self.num_computed_tokens = 0  # includes plans that are still in flight
+        self.num_plans_in_flight = 0
+        self.finish_reason: str | None = None
+
+        self.block_ids: list[int] = []
+        self.block_hashes: list[bytes] = []  # of its full blocks, as far as anyone has asked
+        self.num_cached_blocks = 0  # leading blocks that the prefix cache already knows
+
+        # How much of the two lists the runner has been told. Plans carry only the rest.
+        self.num_sent_tokens = 0
+        self.num_sent_blocks = 0
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def num_tokens_left(self) -> int:
+        """How many more tokens it may produce."""
+        return self.max_len - self.num_tokens
+
+    def commit(self, sampled: Sequence[int]) -> list[int]:
+        """Append tokens until the request ends, and return those that were kept.
+
+        One token, a run of accepted drafts and a window's sixteen all come through here.
+        """
+        start = self.num_tokens
+        for token in sampled:
+            if token == NON_FINITE:
+                self.finish_reason = "error"
+                break
+            self.token_ids.append(token)
+            if token in self.params.stop_token_ids:
+                self.finish_reason = "stop"
+            elif self.num_tokens_left == 0:
+                self.finish_reason = "length"
+            if self.finish_reason:
+                break
+        return self.token_ids[start:]
+
+
+@dataclass(frozen=True)
+class RequestUpdate:
+    """What one plan added to one request."""
+
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[Logprobs]  # empty unless it asked for them
+    finish_reason: str | None  # "stop", "length", or "error" for non-finite logits

@@ -1,0 +1,47 @@
+"""What the runner asks of a model."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from tinyengine.attention.backend import Attend
+from tinyengine.models.linear import Linear
+from tinyengine.models.weights import Weights
+
+
+class Model(ABC):
+    """A decoder in three parts. A pipeline stage holds only the parts that its layers need.
+
+    There is no training, so these are plain objects. Each takes its tensors from the checkpoint
+    as it is built, and so no weight can be left at an initial value.
+    """
+
+    def __init__(self, config: Any, weights: Weights, layer_ids: range) -> None:
+        self.config = config  # transformers' own
+        self.dtype, self.device = weights.dtype, weights.device
+        self.layer_ids = layer_ids
+        self.is_first = layer_ids.start == 0
+        self.is_last = layer_ids.stop == config.num_hidden_layers
+        self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+        self.num_heads: int = config.num_attention_heads
+        self.num_kv_heads: int = getattr(config, "num_key_value_heads", self.num_heads)
+        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.num_heads
+
+    @abstractmethod
+    def embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        """[T], [T] -> [T, hidden]"""
+
+    @abstractmethod
+    def run_layers(self, hidden: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[T, hidden] -> [T, hidden]"""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[N, hidden] -> [N, vocab], for just the N tokens that are sampled from."""
+
+    def _load_head(self, weights: Weights, embedding_name: str) -> Linear:
+        tied = self.config.tie_word_embeddings and "lm_head.weight" not in weights
+        name = embedding_name if tied else "lm_head.weight"
+        return Linear(weights.raw(name, self.vocab_size, self.hidden_size), None, self.dtype)

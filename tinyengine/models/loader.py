@@ -1,0 +1,27 @@
+"""Build a model, or one pipeline stage of it, from a checkpoint."""
+
+import torch
+
+from tinyengine.models.base import Model
+from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.models.gpt2 import GPT2
+from tinyengine.models.llama import Llama
+from tinyengine.models.weights import Weights
+
+
+def load_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, layer_ids: range | None = None
+) -> Model:
+    config = checkpoint.config
+    family = GPT2 if config.model_type == "gpt2" else Llama
+    all_layers = range(config.num_hidden_layers)
+
+    # A dry run finds a missing, misshapen or extra tensor before gigabytes are read.
+    dry_run = Weights(checkpoint.weight_files, dtype, torch.device("meta"))
+    family(config, dry_run, all_layers)
+    if dry_run.unused:
+        raise ValueError(
+            f"the checkpoint has {len(dry_run.unused)} tensors that its config has no place for, "
+            f"such as {min(dry_run.unused)}"
+        )
+    return family(config, Weights(checkpoint.weight_files, dtype, device), layer_ids or all_layers)

@@ -1,0 +1,93 @@
+"""Paged attention in plain PyTorch: gather each request's keys and values, then attend."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tinyengine.attention.backend import Attend, AttentionBackend
+from tinyengine.attention.metadata import AttentionMetadata, find_slots
+
+SHORT = 64  # padding up to this many keys costs less than another group would
+
+
+@dataclass(frozen=True)
+class Group:
+    """G neighbouring requests with Q new tokens each, padded to K keys and run as one batch."""
+
+    tokens: slice  # their G * Q tokens in the flat batch
+    slots: Tensor  # [G * K]
+    mask: Tensor  # [G, 1, Q, K] 0 where a query may look, -inf elsewhere
+
+
+class TorchBackend(AttentionBackend):
+    uses_max_seq_lens = True
+
+    def prepare(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
+        groups = [self._describe(metadata, rows) for rows in group_rows(metadata)]
+        caches = kv_cache.flatten(2, 3)  # [layers, 2, slots, kv_heads, head_dim]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = caches[layer].unbind()
+            keys.index_copy_(0, metadata.slot_mapping, key)
+            values.index_copy_(0, metadata.slot_mapping, value)
+            parts = [_attend_group(group, query, keys, values) for group in groups]
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+        return attend
+
+    def _describe(self, metadata: AttentionMetadata, rows: range) -> Group:
+        device, dtype = self.spec.device, self.spec.dtype
+        first = sum(metadata.query_lens[: rows.start])
+        tokens = slice(first, first + len(rows) * metadata.query_lens[rows.start])
+        row_ids = torch.arange(rows.start, rows.stop, device=device)[:, None]  # [G, 1]
+        key_positions = torch.arange(metadata.max_seq_lens[rows.start], device=device)  # [K]
+
+        # Padding re-reads the request's last key. An unwritten slot could hold a NaN, and a
+        # mask does not stop that: 0 * NaN is NaN.
+        written = torch.minimum(key_positions, metadata.seq_lens[row_ids] - 1)  # [G, K]
+        slots = find_slots(metadata.block_table, row_ids, written, metadata.block_size)
+
+        # The new tokens are the last Q of seq_lens, and each sees the keys up to its own.
+        from_end = torch.arange(-metadata.query_lens[rows.start], 0, device=device)  # [Q]
+        last_visible = metadata.seq_lens[row_ids] + from_end  # [G, Q]
+        hidden = key_positions > last_visible[:, None, :, None]
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return Group(tokens, slots.flatten(), mask)
+
+
+def group_rows(metadata: AttentionMetadata) -> Iterator[range]:
+    """Runs of requests with equal query lengths, none under half as long as the run's first.
+
+    Padding then at most doubles the work. The runner sorts by length, so there are few runs.
+
+    >>> from tinyengine.attention.metadata import build_metadata
+    >>> list(group_rows(build_metadata([4000, 90, 50], [1, 1, 1], [[1]] * 3, block_size=4096)))
+    [range(0, 1), range(1, 3)]
+    """
+    query_lens, lens = metadata.query_lens, metadata.max_seq_lens
+    start = 0
+    for row in range(1, len(lens)):
+        similar = lens[row] <= lens[start] <= max(2 * lens[row], SHORT)
+        if not similar or query_lens[row] != query_lens[start]:
+            yield range(start, row)
+            start = row
+    yield range(start, len(lens))
+
+
+def _attend_group(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    num_requests, _, query_len, _ = group.mask.shape
+
+    def by_head(flat: Tensor) -> Tensor:  # [G * n, heads, head_dim] -> [G, heads, n, head_dim]
+        return flat.unflatten(0, (num_requests, -1)).transpose(1, 2)
+
+    k, v = by_head(keys.index_select(0, group.slots)), by_head(values.index_select(0, group.slots))
+    q = query[group.tokens]
+    if query_len == 1:
+        # The heads that share a key head pose as its queries, so each key is read only once.
+        q = q.unflatten(1, (k.shape[1], -1))  # [G, kv_heads, heads per kv head, head_dim]
+        return F.scaled_dot_product_attention(q, k, v, group.mask).flatten(1, 2)
+    out = F.scaled_dot_product_attention(by_head(q), k, v, group.mask, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1)

@@ -1,0 +1,55 @@
+"""Getting tensors onto the device and back."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(0, n - 1).bit_length()
+
+
+def upload(value: T, device: torch.device) -> T:
+    """A tensor, or a dataclass of them, on the device. The host does not wait for the copy."""
+    if device.type == "cpu":
+        return value
+    item: Any = value
+    if isinstance(item, Tensor):
+        item = _pinned(item, device).to(device, non_blocking=True)
+    elif dataclasses.is_dataclass(value):
+        item = type(item)(**{name: upload(part, device) for name, part in vars(item).items()})
+    return item
+
+
+def upload_into(target: T, source: T) -> None:
+    """Overwrite the tensors of `target`, on the device, with those of its twin on the host."""
+    for old, new in zip(leaves(target), leaves(source), strict=True):
+        if isinstance(old, Tensor):
+            old.copy_(_pinned(new, old.device), non_blocking=True)
+
+
+def read_back(tokens: Tensor, logprobs: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Both in one copy, so the host waits once. float64 holds any token id exactly."""
+    flat = torch.cat([tokens.flatten().double(), logprobs.flatten()]).cpu().numpy()
+    ids, values = np.split(flat, [tokens.numel()])
+    return ids.astype(np.int64).reshape(tokens.shape), values.reshape(logprobs.shape)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Every field of a dataclass, and of the dataclasses inside it."""
+    if dataclasses.is_dataclass(value):
+        for part in vars(value).values():
+            yield from leaves(part)
+    else:
+        yield value
+
+
+def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    # PyTorch does not hand a pinned buffer out again until the copies from it have finished.
+    return tensor.pin_memory() if device.type == "cuda" else tensor

@@ -1,0 +1,94 @@
+"""The mega-step: many decode steps for one plan, with the host doing nothing in between.
+
+The host builds a `Window` once. Each step then changes it in place, on the device, into the
+next step's input. The host reads the tokens back at the end.
+
+The idea is the prototype's: https://gist.github.com/shunting314/faa70cfa93ee5da4b6996c5d7b523982
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tinyengine.attention.metadata import AttentionMetadata, advance_metadata
+from tinyengine.protocol import NON_FINITE
+from tinyengine.runner.batch import RequestState
+from tinyengine.runner.device import next_power_of_two
+from tinyengine.runner.sampler import SamplingBatch, build_sampling_batch, sample, top_logprobs
+
+NO_TOKEN = -1  # what a row records once it has ended
+
+
+@dataclass(frozen=True)
+class Window:
+    """All that R decoding requests need for up to S steps."""
+
+    input_ids: Tensor  # [R] each row's newest token
+    metadata: AttentionMetadata
+    sampling: SamplingBatch
+    active: Tensor  # [R] False once a row has ended, and for padding
+    max_lens: Tensor  # [R]
+    stop_token_ids: Tensor  # [R, stops]
+    step: Tensor  # [1] on the device, because a graph would freeze a Python integer
+    tokens: Tensor  # [S, R] the results
+    logprobs: Tensor  # [S, R, count, 2]
+
+
+def decode_step(window: Window, get_logits: Callable[[Tensor, AttentionMetadata], Tensor]) -> None:
+    """One step. It reads no value and rebinds no name, so it can be captured and replayed."""
+    metadata, active = window.metadata, window.active
+
+    # Forward and sample. The new token's position is the length so far.
+    logits = get_logits(window.input_ids, metadata)
+    tokens = sample(logits, metadata.seq_lens, window.sampling)
+
+    # Store.
+    window.tokens.index_copy_(0, window.step, torch.where(active, tokens, NO_TOKEN)[None])
+    if count := window.sampling.num_logprobs:
+        window.logprobs.index_copy_(0, window.step, top_logprobs(logits, tokens, count)[None])
+    window.step.add_(1)
+
+    # Test for the end. A row cannot leave the batch, so it freezes instead.
+    stopped = (tokens[:, None] == window.stop_token_ids).any(dim=1)
+    full = metadata.seq_lens + 1 >= window.max_lens
+    active.logical_and_(~(stopped | full))
+
+    # Feed back, and apply the delta.
+    window.input_ids.copy_(torch.where(active, tokens, window.input_ids))
+    window.sampling.mark_seen(window.input_ids)
+    advance_metadata(metadata, active)
+
+
+def run_window(window: Window, step: Callable[[], None], num_steps: int) -> int:
+    """Run `step`, which is `decode_step` or a graph of it, and return how many times it ran."""
+    for steps_run in range(1, num_steps + 1):
+        step()
+        # On a GPU, looking at `active` would make the host wait for the device.
+        if window.active.is_cpu and not window.active.any():
+            return steps_run
+    return num_steps
+
+
+def build_window(
+    requests: Sequence[RequestState], metadata: AttentionMetadata, max_steps: int, vocab_size: int
+) -> Window:
+    params = [request.params for request in requests]
+    sampling = build_sampling_batch(params, [request.token_ids for request in requests], vocab_size)
+    max_lens = torch.tensor([request.max_len for request in requests])
+    # NON_FINITE pads the stop ids, and every row has it, since it ends a row as they do.
+    width = next_power_of_two(1 + max(len(p.stop_token_ids) for p in params))
+    stops = [[*p.stop_token_ids] + [NON_FINITE] * (width - len(p.stop_token_ids)) for p in params]
+    results = (max_steps, len(requests))
+    return Window(
+        input_ids=torch.tensor([request.input_ids[0] for request in requests]),
+        metadata=metadata,
+        sampling=sampling,
+        active=metadata.seq_lens < max_lens,
+        max_lens=max_lens,
+        stop_token_ids=torch.tensor(stops),
+        step=torch.zeros(1, dtype=torch.int64),
+        tokens=torch.full(results, NO_TOKEN),
+        logprobs=torch.zeros(*results, sampling.num_logprobs, 2, dtype=torch.float64),
+    )

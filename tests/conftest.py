@@ -1,0 +1,64 @@
+import functools
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # it must be set before the kernels are imported
+
+from tinyengine import LLM
+from tinyengine.models.toy import save_toy_model
+from tinyengine.reference import Reference
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """toy(family, **config) is the folder of a sensitive random model. Do not change its files."""
+    folders = {}
+
+    def make(family="llama", **overrides):
+        key = repr((family, overrides))
+        if key not in folders:
+            folders[key] = save_toy_model(tmp_path_factory.mktemp(family), family, **overrides)
+        return folders[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def expected():
+    """expected(folder, prompts, params) is transformers' greedy output for each prompt."""
+    load = functools.cache(Reference)
+
+    @functools.cache
+    def one(folder, prompt, params, dtype):
+        return load(folder, dtype).generate(prompt, params)
+
+    def batch(folder, prompts, params, dtype="float64"):
+        each = params if isinstance(params, list) else [params] * len(prompts)
+        pairs = zip(prompts, each, strict=True)
+        return [list(one(folder, tuple(prompt), p, dtype)) for prompt, p in pairs]
+
+    return batch
+
+
+@pytest.fixture
+def make_llm(toy):
+    """make_llm(folder, **options) is an LLM, by default the toy Llama in float64 on the CPU."""
+    made = []
+
+    def make(folder=None, **options):
+        made.append(LLM(folder or toy(), **{"device": "cpu", "dtype": "float64"} | options))
+        return made[-1]
+
+    yield make
+    for llm in made:
+        llm.close()

@@ -1,0 +1,53 @@
+"""`tinyengine.generate()`, and the engine that it keeps: the package's one global."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from tinyengine.config import (
+    DEFAULT_MODEL,
+    ENGINE_OPTIONS,
+    SAMPLING_OPTIONS,
+    EngineConfig,
+    SamplingParams,
+    check_option_names,
+)
+from tinyengine.llm import LLM
+
+_lock = threading.RLock()
+_last: tuple[tuple[object, EngineConfig], LLM] | None = None
+
+
+def generate(prompts: Any, *, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Any:
+    """Complete one prompt or a batch. It takes engine options and sampling options alike.
+
+    The engine is kept for the next call with the same model and engine options.
+    """
+    global _last
+    use_tqdm = options.pop("use_tqdm", True)
+    check_option_names(options, ENGINE_OPTIONS + SAMPLING_OPTIONS)
+    engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
+    params = SamplingParams(**options)  # before a model is loaded for nothing
+    key = (_identify(model), EngineConfig(**engine_options))
+    with _lock:
+        if _last is None or _last[0] != key:
+            release()  # first, so that two models never have to fit at once
+            _last = key, LLM(model, **engine_options)
+        return _last[1].generate(prompts, params, use_tqdm=use_tqdm)
+
+
+def release() -> None:
+    """Free the engine that `generate` keeps."""
+    global _last
+    with _lock:
+        last, _last = _last, None
+        if last is not None:
+            last[1].close()
+
+
+def _identify(model: object) -> object:
+    """A relative path names another folder once the working directory has changed."""
+    if isinstance(model, str | os.PathLike) and (folder := Path(model).expanduser()).is_dir():
+        return folder.resolve()
+    return model

@@ -9,6 +9,8 @@ from tinyengine.attention.backend import Attend
 from tinyengine.models.linear import Linear
 from tinyengine.models.weights import Weights
 
+HEAD = "lm_head.weight"
+
 
 class Model(ABC):
     """A decoder in three parts. A pipeline stage holds only the parts that its layers need.
@@ -26,8 +28,15 @@ class Model(ABC):
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.num_heads: int = config.num_attention_heads
-        self.num_kv_heads: int = getattr(config, "num_key_value_heads", self.num_heads)
-        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden_size // self.num_heads
+        self.num_kv_heads, self.head_dim = self.num_heads, self.hidden_size // self.num_heads
+        embedding_name = "wte.weight"
+        if config.model_type != "gpt2":
+            self.num_kv_heads = config.num_key_value_heads
+            self.head_dim = getattr(config, "head_dim", None) or self.head_dim
+            embedding_name = "embed_tokens.weight"
+        # A tied pair is stored once, under either of its names.
+        if config.tie_word_embeddings and embedding_name not in weights and HEAD in weights:
+            weights.rename(HEAD, embedding_name)
 
     @abstractmethod
     def embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
@@ -42,6 +51,7 @@ class Model(ABC):
         """[N, hidden] -> [N, vocab], for just the N tokens that are sampled from."""
 
     def _load_head(self, weights: Weights, embedding_name: str) -> Linear:
-        tied = self.config.tie_word_embeddings and "lm_head.weight" not in weights
-        name = embedding_name if tied else "lm_head.weight"
+        """A stored head is used even if the config says that it is tied, as in transformers."""
+        tied = self.config.tie_word_embeddings and HEAD not in weights
+        name = embedding_name if tied else HEAD
         return Linear(weights.raw(name, self.vocab_size, self.hidden_size), None, self.dtype)

@@ -1,18 +1,23 @@
-"""Find a checkpoint, and read everything in it but the weights."""
+"""Open a checkpoint, and read everything in it but the weights."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from tinyengine.models.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
+from tinyengine.models.source import GGUF, Source, find_source
+from tinyengine.models.support import OWN_CODE, check_config, check_settings
 
-from tinyengine.models.layers import ACTIVATIONS
-from tinyengine.progress import ProgressBar
-
-FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # before tokenizer.json
 
 
 @dataclass(frozen=True)
@@ -32,59 +37,122 @@ class Checkpoint:
         """None for a folder without one, which then takes token ids only."""
         from transformers import AutoTokenizer
 
-        if not any((self.folder / name).exists() for name in TOKENIZER_FILES):
+        names = TOKENIZER_FILES + OLD_VOCABULARY_FILES
+        present = [self.folder / name for name in names if os.path.lexists(self.folder / name)]
+        if not present:
             return None
-        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        try:
+            with quietly():
+                tokenizer = AutoTokenizer.from_pretrained(
+                    self.folder, config=self.config, trust_remote_code=False, local_files_only=True
+                )
+            if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what it makes of no files
+                raise ValueError("its vocabulary is missing")
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            for file in present:  # name the file if we can
+                (read_json if file.suffix == ".json" else refuse_lfs_pointer)(file)
+            raise ValueError(
+                f"the tokenizer in {self.folder} does not load ({one_line(error)}); "
+                "copy tokenizer.json and tokenizer_config.json from the original model"
+            ) from error
+        return tokenizer
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """`model` is a folder or a Hub id."""
+    """`model` is a folder or a Hub id. The small files are checked before the large ones come."""
+    source = find_source(model)
+    config = _read_config(source)
+    source.fetch("generation_config.json", *TOKENIZER_FILES)
+    if not (source.folder / "tokenizer.json").exists():
+        source.fetch(*OLD_VOCABULARY_FILES)
+    if _read_if_there(source.folder / "tokenizer_config.json").get("auto_map"):
+        raise ValueError(f"tokenizer_config.json of {source.name} sets auto_map, but {OWN_CODE}")
+    eos_token_ids = _eos_token_ids(source.folder, config)
+    return Checkpoint(source.folder, config, _weight_files(source), eos_token_ids)
+
+
+def _read_config(source: Source) -> Any:
+    source.fetch("adapter_config.json")
+    if (source.folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"{source.name} holds a LoRA or other PEFT adapter (adapter_config.json); merge it "
+            "into its base model with PEFT's merge_and_unload(), and save that to a new folder"
+        )
+    if not (source.folder / "config.json").exists():
+        raise _explain_missing(source, "config.json")
+    settings = read_json(source.folder / "config.json")
+
     from transformers import AutoConfig  # slow to import, so not before it is needed
 
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"model must be a Hub id or a folder, not {type(model).__name__}")
-    folder = Path(model).expanduser().resolve()
-    if not folder.is_dir():
-        folder = _download(str(model))
-    settings = json.loads((folder / "config.json").read_text())
-    if (family := settings.get("model_type")) not in FAMILIES:
-        raise ValueError(f"architecture {family!r} is not supported; use {', '.join(FAMILIES)}")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    _check_supported(config)
-    return Checkpoint(folder, config, _weight_files(folder), _eos_token_ids(folder, config))
-
-
-def _download(repo_id: str) -> Path:
-    wanted = ["*.json", "model*.safetensors", "merges.txt", "tokenizer.model", "*.jinja"]
     try:
-        return Path(snapshot_download(repo_id, allow_patterns=wanted, tqdm_class=ProgressBar))
-    except (OSError, ValueError) as error:
-        raise OSError(f"{repo_id!r} is neither a folder nor a Hub model within reach") from error
+        check_settings(settings)
+        with quietly():
+            config = AutoConfig.for_model(**settings)
+            if config.model_type != "gpt2":
+                config.standardize_rope_params()  # as transformers does again in its model
+        check_config(config)
+    except Exception as error:  # transformers raises anything from KeyError to its own types
+        cause = error if type(error) is ValueError else f"{one_line(error)}; correct it"
+        raise ValueError(f"config.json of {source.name}: {cause}") from error
+    return config
 
 
-def _check_supported(config: Any) -> None:
-    if config.model_type == "gpt2":
-        activation = config.activation_function
-    else:
-        activation = config.hidden_act
-        if (rope_type := config.rope_parameters["rope_type"]) not in ("default", "llama3"):
-            raise ValueError(f"RoPE type {rope_type!r} is not supported; use default or llama3")
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation {activation!r} is not supported")
-
-
-def _weight_files(folder: Path) -> tuple[Path, ...]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
+def _weight_files(source: Source) -> tuple[Path, ...]:
+    source.fetch(WEIGHTS)
+    single, index = source.folder / WEIGHTS, source.folder / INDEX
+    if single.exists():  # it wins over an index, as in transformers
         return (single,)
+    source.fetch(INDEX)
     if not index.exists():
-        raise FileNotFoundError(f"{folder} has no model.safetensors")
-    shards = set(json.loads(index.read_text())["weight_map"].values())
-    return tuple(folder / name for name in sorted(shards))
+        raise _explain_missing(source, WEIGHTS)
+    weight_map = read_json(index).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise damaged(index, "it has no weight_map")
+    shards = sorted({str(name) for name in weight_map.values()})
+    for name in shards:
+        # By name and not by where a link leads: in the Hub's cache, every file is a link.
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise damaged(index, f"the shard {name!r} is outside its folder")
+    source.fetch(*shards)
+    for name in shards:
+        if not (source.folder / name).is_file():
+            raise FileNotFoundError(
+                f"{source.name} lacks the shard {name!r}, which its index lists; download it again"
+            )
+    return tuple(source.folder / name for name in shards)
+
+
+def _explain_missing(source: Source, name: str) -> Exception:
+    """Say what is there instead."""
+    files = source.list_files()
+    suffixes = {Path(file).suffix.lower() for file in files}
+    missing = f"{source.name} has no {name}"
+    if name in files:
+        return FileNotFoundError(f"{source.folder / name} is a broken link; download it again")
+    if name == WEIGHTS and ".safetensors" in suffixes:
+        return FileNotFoundError(f"{missing} or {INDEX}; fetch the index, or rename a single file")
+    if ".gguf" in suffixes:
+        return ValueError(f"{missing}, and {GGUF}")
+    if suffixes & {".bin", ".pt", ".pth", ".ckpt"} and ".safetensors" not in suffixes:
+        return ValueError(
+            f"{missing}, and pickled weights are never loaded, since they can run code; "
+            "if you trust them, convert them with transformers' from_pretrained and save_pretrained"
+        )
+    inner = [*source.folder.glob("*/config.json"), *source.folder.glob("snapshots/*/config.json")]
+    remedy = f"did you mean {min(inner).parent}?" if inner else "give what save_pretrained wrote"
+    return FileNotFoundError(f"{missing}; {remedy}")
 
 
 def _eos_token_ids(folder: Path, config: Any) -> tuple[int, ...]:
+    """The only thing that is taken from generation_config.json."""
     file = folder / "generation_config.json"
-    ids = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
+    ids = _read_if_there(file).get("eos_token_id")
     ids = config.eos_token_id if ids is None else ids
-    return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
+    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if not all(type(token) is int for token in ids):
+        raise ValueError(f"eos_token_id in {file} must be a token id or a list of them; correct it")
+    return tuple(token for token in ids if 0 <= token < config.vocab_size)  # others never come
+
+
+def _read_if_there(file: Path) -> dict[str, Any]:
+    return read_json(file) if os.path.lexists(file) else {}  # a broken link is an error

@@ -19,7 +19,7 @@ class GPT2(Model):
             positions = weights.raw("wpe.weight", config.n_positions, self.hidden_size)
             self.token_embedding = Embedding(tokens, self.dtype)
             self.position_embedding = Embedding(positions, self.dtype)
-        self.layers = [GPT2Layer(config, weights, f"h.{i}") for i in layer_ids]
+        self.layers = [GPT2Layer(config, weights, i) for i in layer_ids]
         if self.is_last:
             self.norm = _load_norm(config, weights, "ln_f")
             self.head = self._load_head(weights, "wte.weight")
@@ -38,7 +38,9 @@ class GPT2(Model):
 
 
 class GPT2Layer:
-    def __init__(self, config: Any, weights: Weights, prefix: str) -> None:
+    def __init__(self, config: Any, weights: Weights, layer_id: int) -> None:
+        prefix = f"h.{layer_id}"
+
         def linear(name: str, inputs: int, outputs: int) -> Linear:
             weight = weights.raw(f"{prefix}.{name}.weight", inputs, outputs)  # stored transposed
             bias = weights.take(f"{prefix}.{name}.bias", outputs)
@@ -46,6 +48,10 @@ class GPT2Layer:
 
         hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
         self.heads = config.n_head
+        # Attention divides by sqrt(head_dim). A config that wants otherwise rescales the query.
+        self.query_scale = 1.0 if config.scale_attn_weights else (hidden // self.heads) ** 0.5
+        if config.scale_attn_by_inverse_layer_idx:
+            self.query_scale /= layer_id + 1
         self.attention_norm = _load_norm(config, weights, f"{prefix}.ln_1")
         self.qkv = linear("attn.c_attn", hidden, 3 * hidden)
         self.out = linear("attn.c_proj", hidden, hidden)
@@ -56,7 +62,9 @@ class GPT2Layer:
 
     def before_attention(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """[T, hidden] -> query, key and value, each [T, heads, head_dim]"""
-        return self.qkv(self.attention_norm(hidden)).view(len(hidden), 3, self.heads, -1).unbind(1)
+        qkv = self.qkv(self.attention_norm(hidden)).view(len(hidden), 3, self.heads, -1)
+        query, key, value = qkv.unbind(1)
+        return (query if self.query_scale == 1 else query * self.query_scale), key, value
 
     def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + self.out(attended.flatten(1))

@@ -19,9 +19,6 @@ def load_model(
     # A dry run finds a missing, misshapen or extra tensor before gigabytes are read.
     dry_run = Weights(checkpoint.weight_files, dtype, torch.device("meta"))
     family(config, dry_run, all_layers)
-    if dry_run.unused:
-        raise ValueError(
-            f"the checkpoint has {len(dry_run.unused)} tensors that its config has no place for, "
-            f"such as {min(dry_run.unused)}"
-        )
-    return family(config, Weights(checkpoint.weight_files, dtype, device), layer_ids or all_layers)
+    dry_run.check_all_used()
+    weights = Weights(checkpoint.weight_files, dtype, device)
+    return family(config, weights, all_layers if layer_ids is None else layer_ids)

@@ -2,15 +2,20 @@
 
 import re
 from collections.abc import Iterable
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tinyengine.models.files import damaged, one_line, refuse_lfs_pointer
+from tinyengine.models.support import QUANTISED
+
 # Buffers that older versions of transformers saved beside the weights. They are recomputed here.
-NOT_WEIGHTS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)|rotary_emb\..*")
+NOT_WEIGHTS = re.compile(r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.\w+)")
 FLOAT_TYPES = {"F16": torch.half, "BF16": torch.bfloat16, "F32": torch.float, "F64": torch.double}
+MISMATCH = "check that config.json and the weights come from the same model"
 
 
 class Weights:
@@ -20,19 +25,29 @@ class Weights:
         self.dtype, self.device = dtype, device
         self.locations: dict[str, tuple[Path, str]] = {}  # our name -> file, name in the file
         for file in files:
-            try:
-                with safe_open(file, "pt") as tensors:
-                    keys = tensors.keys()
-            except SafetensorError as error:
-                raise ValueError(f"{file} is damaged or cut off ({error})") from error
-            for key in keys:
+            for key in _weight_keys(file):
                 name = key.removeprefix("model.").removeprefix("transformer.")
-                if not NOT_WEIGHTS.fullmatch(name):
-                    self.locations[name] = (file, key)
+                if name in self:
+                    raise ValueError(
+                        f"the checkpoint has the tensor {name!r} twice, in {file} and in "
+                        f"{self.locations[name][0].name}; save it again, to an empty folder"
+                    )
+                self.locations[name] = (file, key)
         self.unused = set(self.locations)
 
     def __contains__(self, name: str) -> bool:
         return name in self.locations
+
+    def rename(self, old: str, new: str) -> None:
+        self.locations[new] = self.locations.pop(old)
+        self.unused.discard(old)
+
+    def check_all_used(self) -> None:
+        if self.unused:
+            raise ValueError(
+                f"the checkpoint has the tensor {min(self.unused)!r}, which its config has no "
+                f"place for ({len(self.unused)} in all); {MISMATCH}"
+            )
 
     def take(self, name: str, *shape: int) -> Tensor:
         """A tensor on the model's device, in the model's dtype."""
@@ -41,17 +56,30 @@ class Weights:
     def raw(self, name: str, *shape: int) -> Tensor:
         """A tensor on the model's device, in the dtype that it was saved in."""
         if name not in self:
-            raise ValueError(f"the checkpoint has no tensor {name}, which its config calls for")
+            raise ValueError(f"the checkpoint has no tensor {name!r}; {MISMATCH}")
         self.unused.discard(name)
         file, key = self.locations[name]
         with safe_open(file, "pt") as tensors:
             stored = tensors.get_slice(key)
             found, kind = tuple(stored.get_shape()), stored.get_dtype()
-            if kind not in FLOAT_TYPES:
-                raise ValueError(f"{key} is {kind}: quantised weights are not supported")
             if found != shape:
-                raise ValueError(f"{key} has shape {found}, but the config calls for {shape}")
+                raise ValueError(f"the tensor {key!r} has shape {found}, not {shape}; {MISMATCH}")
             if self.device.type == "meta":
                 return torch.empty(shape, dtype=FLOAT_TYPES[kind], device="meta")
             # A copy, since the tensor maps a file that someone may overwrite while we run.
             return tensors.get_tensor(key).to(self.device, copy=True)
+
+
+def _weight_keys(file: Path) -> list[str]:
+    """Opening a file reads its header only, and checks that against the file's length."""
+    refuse_lfs_pointer(file)
+    try:
+        with safe_open(file, "pt") as tensors:
+            keys = list(filterfalse(NOT_WEIGHTS.fullmatch, tensors.keys()))
+            kinds = {key: tensors.get_slice(key).get_dtype() for key in keys}
+    except SafetensorError as error:
+        raise damaged(file, one_line(error)) from error
+    for key, kind in kinds.items():
+        if kind not in FLOAT_TYPES:
+            raise ValueError(f"the tensor {key!r} in {file} is {kind}: {QUANTISED}")
+    return keys

@@ -1,0 +1,106 @@
+"""Where a checkpoint's files come from: a folder, or a repository on the Hugging Face Hub."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import errors, list_repo_files, snapshot_download
+
+from tinyengine.models.files import one_line, quietly
+from tinyengine.progress import ProgressBar
+
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+GGUF = "GGUF is not supported; use the safetensors model that it was made from"
+
+
+class Folder:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.name = folder, str(folder)
+
+    def fetch(self, *names: str) -> None:
+        """Put into `folder` those of the named files that exist. Here they already are."""
+
+    def list_files(self) -> list[str]:
+        return [file.name for file in self.folder.iterdir()]
+
+
+class HubRepo:
+    """Files are fetched only when they are asked for, so a refusal costs no large download."""
+
+    def __init__(self, repo_id: str) -> None:
+        self.name = repo_id
+        self.commit: str | None = None  # every fetch after the first is from the same commit
+        self.fetch("config.json")
+
+    def fetch(self, *names: str) -> None:
+        """Without a network, huggingface_hub answers from its cache."""
+        with self._explain_errors():
+            snapshot = snapshot_download(
+                self.name, revision=self.commit, allow_patterns=list(names), tqdm_class=ProgressBar
+            )
+        self.folder = Path(snapshot)
+        self.commit = self.folder.name
+
+    def list_files(self) -> list[str]:
+        with self._explain_errors():
+            return list_repo_files(self.name, revision=self.commit)
+
+    @contextmanager
+    def _explain_errors(self) -> Iterator[None]:
+        try:
+            with quietly():
+                yield
+        except errors.GatedRepoError as error:
+            raise PermissionError(
+                f"{self.name} is gated; ask for access at https://huggingface.co/{self.name}, "
+                "then run `hf auth login`"
+            ) from error
+        except Exception as error:  # the HTTP client's own errors share no base with OSError
+            raise self._not_found(error) from error
+
+    def _not_found(self, error: Exception) -> OSError:
+        path = Path(self.name)
+        if self.commit is None and "/" in self.name and path.parent.is_dir():
+            return FileNotFoundError(_no_folder(path))  # "models/lama" was never meant as an id
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return FileNotFoundError(
+                f"{_no_folder(path)}, and no Hub model {self.name!r}; check the spelling, "
+                "or run `hf auth login` if it is private"
+            )
+        where = "only partly in the cache" if self.commit else "neither a folder nor in the cache"
+        return OSError(
+            f"{self.name} is {where}, and downloading failed "
+            f"({one_line(error.__cause__ or error)}); try again with a network connection"
+        )
+
+
+Source = Folder | HubRepo
+
+
+def find_source(model: str | os.PathLike[str]) -> Source:
+    """A folder wins over a Hub model of the same name. A `Path` never means a Hub model."""
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"model must be a Hub id or a folder, not {type(model).__name__}")
+    if isinstance(model, str) and not model.strip():
+        raise ValueError("model is empty; give a Hub id or a folder")
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's fails on an unknown ~user)
+    if path.is_dir():
+        return Folder(path.resolve())
+    if path.is_file():
+        if path.suffix.lower() == ".gguf":
+            raise ValueError(f"{path}: {GGUF}")
+        raise NotADirectoryError(f"{path} is a file; give its folder, {path.absolute().parent}")
+    if isinstance(model, str) and HUB_ID.fullmatch(model):
+        return HubRepo(model)
+    if isinstance(model, str) and "://" in model:
+        raise ValueError(f"{model!r} is a URL; give a Hub id, written as owner/name, or a folder")
+    raise FileNotFoundError(_no_folder(path))
+
+
+def _no_folder(path: Path) -> str:
+    nearest = difflib.get_close_matches(path.name, [f.name for f in path.parent.glob("*/")], 1)
+    hint = f" (did you mean {str(path.parent / nearest[0])!r}?)" if nearest else ""
+    return f"there is no folder {str(path.absolute())!r}{hint}"

@@ -1,0 +1,116 @@
+"""Refuse any config that transformers would run differently from the models here.
+
+A setting that is ignored gives fluent text from the wrong model, and nobody notices. So each
+one that transformers reads for these families is either implemented or refused in this file.
+"""
+
+import math
+from typing import Any
+
+from tinyengine.models.layers import ACTIVATIONS
+
+# Each model_type, and its classes that can predict a next token: with a head, and tied without.
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", "LlamaModel"),
+    "qwen2": ("Qwen2ForCausalLM", "Qwen2Model"),
+    "qwen3": ("Qwen3ForCausalLM", "Qwen3Model"),
+    "gpt2": ("GPT2LMHeadModel", "GPT2Model"),
+}
+QUANTISED = "quantised weights are not supported; use the bfloat16, float16 or float32 original"
+OWN_CODE = "a checkpoint's own code is never run; remove auto_map if the standard code will do"
+OTHER_MODEL = "use another model, or run this one with transformers"
+
+# Settings that must be absent or off.
+REFUSED = {
+    "quantization_config": QUANTISED,
+    "quantization": QUANTISED,  # MLX's name for it
+    "auto_map": OWN_CODE,
+    **dict.fromkeys(
+        ["add_cross_attention", "is_encoder_decoder"], f"there is no encoder here; {OTHER_MODEL}"
+    ),
+    **dict.fromkeys(
+        ["per_layer_config", "attention_chunk_size", "kv_sharing_modes", "num_kv_shared_layers"],
+        f"all layers must be alike, with full attention; {OTHER_MODEL}",
+    ),
+    **dict.fromkeys(
+        ["configuration_files", "transformers_weights"],
+        "only the standard file names are read; save the model again with save_pretrained",
+    ),
+}
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    """config.json as it is written, before transformers acts on any of it."""
+    family = settings.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise ValueError(
+            f"the architecture model_type={family!r} is not supported; "
+            f"use one of {', '.join(FAMILIES)}"
+        )
+    for name, reason in REFUSED.items():
+        if settings.get(name):
+            raise ValueError(f"{name} is set, but {reason}")
+
+
+def check_config(config: Any) -> None:
+    """transformers' reading of the settings, with defaults filled in and old names translated."""
+    classes = FAMILIES[config.model_type]
+    for name in config.architectures or ():
+        if name.lower() not in map(str.lower, classes):  # the first Llamas were spelled LLaMA
+            raise ValueError(f"the architecture {name!r} is not supported; use a {classes[0]}")
+    if not getattr(config, "is_causal", True):
+        raise _unsupported("attention in both directions (is_causal=false)")
+    sizes = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"]
+    _check_positive({name: getattr(config, name) for name in [*sizes, "max_position_embeddings"]})
+    _check_full_attention(config)
+    if config.model_type == "gpt2":
+        activation = config.activation_function
+        _check_multiple(config, "n_embd", "n_head")
+    else:
+        activation = config.hidden_act
+        _check_multiple(config, "num_attention_heads", "num_key_value_heads")
+        _check_rope(config.rope_parameters)
+    if activation not in ACTIVATIONS:
+        raise _unsupported(f"the activation {activation!r}", *ACTIVATIONS)
+
+
+def _check_full_attention(config: Any) -> None:
+    """Many configs name a window that no layer uses, or that no sequence can outgrow."""
+    window = getattr(config, "sliding_window", None)
+    default = "full_attention" if window is None else "sliding_attention"
+    for kind in getattr(config, "layer_types", None) or [default]:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise _unsupported(f"the entry {kind!r} in layer_types")
+        if kind == "sliding_attention" and (window or 0) < config.max_position_embeddings:
+            raise _unsupported(f"an active sliding window (sliding_window={window})")
+
+
+def _check_rope(rope: dict[str, Any]) -> None:
+    kind = rope.get("rope_type", "one for each kind of layer")
+    if kind not in ("default", "llama3"):
+        raise _unsupported(f"the RoPE type {kind!r}", "default", "llama3")
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise _unsupported(f"partial_rotary_factor={rope['partial_rotary_factor']!r}")
+    _check_positive({"rope_theta": rope["rope_theta"]})
+    if kind == "llama3":
+        names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+        _check_positive({name: rope.get(name) for name in names})
+        if rope["high_freq_factor"] < rope["low_freq_factor"]:
+            raise ValueError("high_freq_factor is below low_freq_factor; correct them")
+
+
+def _check_positive(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"{name}={value!r} must be a positive number; correct it")
+
+
+def _check_multiple(config: Any, whole: str, part: str) -> None:
+    total, divisor = getattr(config, whole), getattr(config, part)
+    if divisor < 1 or total % divisor:
+        raise ValueError(f"{whole}={total} must be a multiple of {part}={divisor}; correct them")
+
+
+def _unsupported(what: str, *choices: str) -> ValueError:
+    only = f" (only {', '.join(choices)})" if choices else ""
+    return ValueError(f"{what} is not supported{only}; {OTHER_MODEL}")

@@ -150,6 +150,12 @@ class LLM:
 
 
 def _start_engine(checkpoint: Checkpoint, config: EngineConfig) -> Engine:
+    if config.pipeline_parallel_size > 1:
+        from tinyengine.pipeline.engine import PipelineEngine
+        from tinyengine.pipeline.runner import PipelineRunner
+
+        stages = PipelineRunner(checkpoint, config)
+        return PipelineEngine(Scheduler(config, stages.num_blocks), stages)
     runner = load_runner(checkpoint, config)
     return Engine(Scheduler(config, runner.num_blocks), runner)
 

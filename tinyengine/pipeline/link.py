@@ -1,0 +1,94 @@
+"""The driver's place in the ring.
+
+Ctrl-C cannot interrupt a wait in gloo, and must never split a message. So two threads do the
+sending and receiving, and the caller's thread touches only their queues.
+"""
+
+import threading
+import weakref
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from tinyengine.config import EngineConfig
+from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.pipeline.launch import Workers
+from tinyengine.pipeline.messages import Failure, Lost, Message, Result, Work, decode, encode
+from tinyengine.pipeline.ring import Ring
+
+
+class Link:
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
+        num_stages = config.pipeline_parallel_size
+        self.workers = workers = Workers(num_stages)
+        self.outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self.inbox: SimpleQueue[Message] = SimpleQueue()
+        self.threads: list[threading.Thread] = []
+        self.closed = False
+        # It also runs if the engine is dropped unclosed, and when the interpreter exits.
+        self._finalizer = weakref.finalize(self, _shut_down, workers, self.outbox, self.threads)
+        try:
+            workers.start(checkpoint, config)
+            if workers.rank:  # under torchrun, only rank 0 goes on with the caller's script
+                raise SystemExit(workers.serve())
+            rendezvous = workers.rendezvous
+            self.num_blocks = rendezvous.roll_call("ready", workers.report_death)[0].num_blocks
+            ring = Ring(rendezvous.store, num_stages, num_stages, rendezvous.host)
+            for job, box in ((_send_all, self.outbox), (_receive_all, self.inbox)):
+                thread = threading.Thread(target=job, args=(ring, box), daemon=True)
+                thread.start()
+                self.threads.append(thread)
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, work: Work) -> None:
+        self.outbox.put(encode(work))
+
+    def receive(self) -> Result | Failure:
+        """The next message. If a worker has died, it ends the others and raises the cause."""
+        while True:
+            try:
+                message = self.inbox.get(timeout=0.5)
+            except Empty:
+                if death := self.workers.find_death():
+                    break
+                continue
+            if isinstance(message, Result | Failure):
+                return message
+            assert isinstance(message, Lost)
+            remote = Failure(0, message.stage, "a closed connection", "see its launcher's output")
+            death = self.workers.find_death(wait_for=message.stage) or remote
+            break
+        self.close()
+        raise death.exception()
+
+    def close(self) -> None:
+        self.closed = True
+        _shut_down(self.workers, self.outbox, self.threads)
+        self._finalizer.detach()  # only now, in case Ctrl-C cuts the line above short
+
+
+def _send_all(ring: Ring, outbox: SimpleQueue[bytes | None]) -> None:
+    with suppress(ConnectionError):  # the news comes round the ring
+        while message := outbox.get():
+            ring.send(message)
+
+
+def _receive_all(ring: Ring, inbox: SimpleQueue[Message]) -> None:
+    message = None
+    while not isinstance(message, Lost):
+        try:
+            message = decode(ring.receive())
+        except ConnectionError:
+            message = Lost(ring.previous)
+        inbox.put(message)
+
+
+def _shut_down(
+    workers: Workers, outbox: SimpleQueue[bytes | None], threads: list[threading.Thread]
+) -> None:
+    workers.stop()
+    outbox.put(None)
+    for thread in threads:
+        if thread is not threading.current_thread():  # the garbage collector runs on any thread
+            thread.join(timeout=10)

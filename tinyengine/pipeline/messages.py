@@ -1,0 +1,50 @@
+"""What crosses the wire. It is msgpack, decoded into these types and no others: never a pickle."""
+
+from typing import Self
+
+from msgspec import Struct, msgpack
+
+from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
+
+
+class Work(Struct, tag=True):
+    """A plan on its way through the stages. Between two of them, hidden states follow it."""
+
+    epoch: int  # how often the engine has been reset; what is left of an earlier epoch is dropped
+    plan: SchedulerOutput
+
+
+class Result(Struct, tag=True):
+    epoch: int
+    output: ModelRunnerOutput
+    stats: Stats  # of this plan alone
+
+
+class Failure(Struct, tag=True):
+    """Takes the place of a plan that raised an exception. The stage lives on."""
+
+    epoch: int
+    stage: int
+    kind: str
+    cause: str
+
+    @classmethod
+    def of(cls, error: Exception, stage: int, epoch: int = 0) -> Self:
+        return cls(epoch, stage, type(error).__name__, str(error))
+
+    def exception(self) -> Exception:
+        """A bad option or a missing file raises what it would without a pipeline."""
+        kinds = {kind.__name__: kind for kind in (ValueError, OSError, FileNotFoundError)}
+        text = f"pipeline stage {self.stage} failed with {self.kind}: {self.cause}"
+        return kinds.get(self.kind, RuntimeError)(text)
+
+
+class Lost(Struct, tag=True):
+    """The last message: a stage has gone, and the one after it noticed."""
+
+    stage: int
+
+
+Message = Work | Result | Failure | Lost
+encode = msgpack.encode
+decode = msgpack.Decoder(Message).decode

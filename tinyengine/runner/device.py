@@ -30,7 +30,7 @@ def upload(value: T, device: torch.device) -> T:
 def upload_into(target: T, source: T) -> None:
     """Overwrite the tensors of `target`, on the device, with those of its twin on the host."""
     for old, new in zip(leaves(target), leaves(source), strict=True):
-        if isinstance(old, Tensor):
+        if isinstance(old, Tensor) and old.numel():
             old.copy_(_pinned(new, old.device), non_blocking=True)
 
 
@@ -51,5 +51,6 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    # PyTorch does not hand a pinned buffer out again until the copies from it have finished.
+    # A copy that is still pending must not see its source change, so each gets a buffer of its
+    # own. PyTorch caches them, and hands one out again only when the copy from it has finished.
     return tensor.pin_memory() if device.type == "cuda" else tensor

@@ -5,6 +5,7 @@ owns one `Window`, and a new batch is copied into it.
 """
 
 import copy
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -30,7 +31,8 @@ class StepGraphs:
     def __init__(self, mode: str, device: torch.device) -> None:
         self.mode, self.device = mode, device
         self.graphs: OrderedDict[Hashable, tuple[Window, Step]] = OrderedDict()
-        self.memory_pool = torch.cuda.graph_pool_handle() if mode == "cuda" else None
+        if mode == "cuda":
+            self.stream = torch.cuda.Stream(device)  # the default stream cannot be captured
 
     def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, Step]:
         """Copy a host window into its graph's own. Returns that one, and the replay function."""
@@ -52,15 +54,34 @@ class StepGraphs:
         window.metadata.seq_lens.fill_(1)
         window.metadata.block_table.fill_(SCRATCH_BLOCK)
         window.metadata.slot_mapping.fill_(SCRATCH_BLOCK * window.metadata.block_size)
-        step()
-        window.step.zero_()
-        if self.mode == "replay":
-            with Recording() as recording:
-                step()
-            return recording.replay
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self.memory_pool):
+
+        def warm_up() -> None:
+            """Do what happens only once, and a graph may not: compile, plan, get workspaces."""
             step()
+            window.step.zero_()
+
+        if self.mode == "cuda":
+            return self._capture_on_cuda(warm_up, step)
+        warm_up()
+        with Recording() as recording:
+            step()
+        return recording.replay
+
+    def _capture_on_cuda(self, warm_up: Step, step: Step) -> Step:
+        # Every result goes into the window, so all graphs can share memory for their temporaries.
+        if not self.graphs:  # a pool dies with its last graph
+            self.pool = torch.cuda.graph_pool_handle()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        gc.disable()  # collecting some dead engine's graph would wreck this capture
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+                warm_up()  # on this stream, since cuBLAS keeps a workspace for each
+                with torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
+                    step()
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph.replay
 
 
@@ -73,6 +94,8 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if isinstance(result, int | float) and isinstance(args[0], Tensor):
+            raise RuntimeError(f"{op} reads a tensor's value on the host, which a graph cannot do")
         self.ops.append((op, args, kwargs or {}, result))
         return result
 

@@ -1,25 +1,35 @@
 """Settle the options that were left at "auto", and build the runner."""
 
+import warnings
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from tinyengine.attention.backend import AttentionBackend, AttentionSpec
+from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
 from tinyengine.models.base import Model
 from tinyengine.models.checkpoint import Checkpoint
 from tinyengine.models.loader import load_model
 from tinyengine.runner.graphs import StepGraphs
-from tinyengine.runner.memory import choose_num_blocks
+from tinyengine.runner.memory import choose_num_blocks, working_memory
 from tinyengine.runner.model_runner import ModelRunner
+from tinyengine.runner.self_check import check_backend, check_graphs
 
 
 def load_runner(checkpoint: Checkpoint, config: EngineConfig) -> ModelRunner:
     max_model_len = checkpoint.max_model_len(config.max_model_len)
     device = choose_device(config.device)
-    graphs = choose_graphs(config.graph_mode, device)
+    if config.graph_mode == "cuda" and not is_gpu(device):
+        raise ValueError("graph_mode='cuda' needs a CUDA device; 'replay' runs anywhere")
     model = load_model(checkpoint, choose_dtype(config.dtype, device), device)
-    backend = choose_backend(config.attention_backend, attention_spec(model, config))
-    num_blocks = choose_num_blocks(config, backend.spec, len(model.layer_ids), max_model_len)
+    spec = attention_spec(model, config)
+    backend = choose_backend(config.attention_backend, spec, config.graph_mode)
+    graphs = choose_graphs(config, model, backend, max_model_len)
+    reserve = working_memory(config, model)
+    num_blocks = choose_num_blocks(config, spec, len(model.layer_ids), max_model_len, reserve)
     return ModelRunner(model, config, max_model_len, num_blocks, backend, graphs)
 
 
@@ -47,21 +57,68 @@ def attention_spec(model: Model, config: EngineConfig) -> AttentionSpec:
     return AttentionSpec(*heads, config.block_size, model.dtype, model.device)
 
 
-def choose_backend(name: str, spec: AttentionSpec) -> AttentionBackend:
-    if name == "triton":
-        from tinyengine.attention.triton_backend import TritonBackend
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
-        return TritonBackend(spec)
-    if name == "flashinfer":
-        from tinyengine.attention.flashinfer_backend import FlashInferBackend
 
-        return FlashInferBackend(spec)
+def choose_backend(name: str, spec: AttentionSpec, graph_mode: str = "off") -> AttentionBackend:
+    # Triton comes first: it compiles in seconds, and splits a small batch's long contexts.
+    automatic = ["triton", "flashinfer"] if is_gpu(spec.device) else []
+    for candidate in {"auto": automatic, "torch": []}.get(name, [name]):
+        try:
+            backend = _new_backend(candidate, spec, graph_mode)
+        except Exception as error:
+            if name != "auto":
+                raise
+            if not isinstance(error, ValueError):  # not a refusal, but a broken installation
+                warnings.warn(f"{candidate} did not load: {error!r}; falling back", stacklevel=2)
+            continue
+        option = f"attention_backend={candidate!r}"
+        if not is_gpu(spec.device) or _passes(partial(check_backend, backend), option, name):
+            return backend
     return TorchBackend(spec)
 
 
-def choose_graphs(mode: str, device: torch.device) -> StepGraphs | None:
+def choose_graphs(
+    config: EngineConfig, model: Model, backend: AttentionBackend, max_model_len: int
+) -> StepGraphs | None:
+    mode, on_gpu = config.graph_mode, is_gpu(model.device)
     if mode == "auto":
-        mode = "cuda" if device.type == "cuda" else "off"
-    if mode == "cuda" and device.type != "cuda":
-        raise ValueError("graph_mode='cuda' needs a CUDA device; 'replay' runs anywhere")
-    return None if mode == "off" else StepGraphs(mode, device)
+        mode = "cuda" if on_gpu else "off"
+    if mode == "off":
+        return None
+    check = partial(check_graphs, mode, model, backend, config, max_model_len)
+    if on_gpu and not _passes(check, f"graph_mode={mode!r}", config.graph_mode):
+        return None
+    return StepGraphs(mode, model.device)
+
+
+def _new_backend(name: str, spec: AttentionSpec, graph_mode: str) -> AttentionBackend:
+    """ValueError if the back end is not installed, or cannot take this model or device."""
+    try:
+        if name == "triton":
+            from tinyengine.attention.triton_backend import TritonBackend
+
+            return TritonBackend(spec)
+        if graph_mode == "replay":
+            raise ValueError("graph_mode='replay' cannot record its launches")
+        return FlashInferBackend(spec)
+    except ValueError as error:
+        raise ValueError(f"attention_backend={name!r}: {error}") from None
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"attention_backend={name!r} needs {error.name}: on Linux, install the `cuda` extra"
+        ) from error
+
+
+def _passes(check: Callable[[], None], option: str, asked_for: str) -> bool:
+    """Run a start-up check. A failure warns under "auto", and raises for an explicit choice."""
+    try:
+        check()
+    except Exception as error:
+        message = f"{option} failed its start-up check: {type(error).__name__}: {error}"
+        if asked_for != "auto":
+            raise RuntimeError(message) from error
+        warnings.warn(f"{message}\nFalling back to a slower way.", stacklevel=2)
+        return False
+    return True

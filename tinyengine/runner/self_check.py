@@ -1,0 +1,106 @@
+"""The start-up check: small cases that cross a block edge, run the fast way and the plain way.
+
+A wrong kernel or a stale graph does not crash. It writes fluent nonsense, so on a GPU the engine
+tests both before it trusts them. Each check raises if the two ways differ.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tinyengine.attention.backend import AttentionBackend
+from tinyengine.attention.metadata import advance_metadata, build_metadata, find_slots
+from tinyengine.attention.torch_backend import TorchBackend
+from tinyengine.config import EngineConfig, SamplingParams
+from tinyengine.models.base import Model
+from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
+from tinyengine.runner.device import upload
+from tinyengine.runner.graphs import Step, StepGraphs
+from tinyengine.runner.mega_step import Window
+from tinyengine.runner.model_runner import ModelRunner
+
+STEPS = 4
+
+
+def check_backend(backend: AttentionBackend) -> None:
+    """Compare with the PyTorch back end in float32 on the CPU, on random keys and values."""
+    spec = backend.spec
+    reference = TorchBackend(replace(spec, dtype=torch.float32, device=torch.device("cpu")))
+    tolerance = max(4 * torch.finfo(spec.dtype).eps, 1e-4)
+    ours, expected = (_attend(one, spec.dtype) for one in (backend, reference))
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
+
+
+def check_graphs(
+    mode: str, model: Model, backend: AttentionBackend, config: EngineConfig, max_model_len: int
+) -> None:
+    """Compare a window of the real model, replayed, with the same window run eagerly."""
+    config = replace(config, max_num_seqs=3, mega_step_size=STEPS)
+    (tokens, logprobs), (eager_tokens, eager_logprobs) = (
+        _decode(graphs(mode, model.device), model, backend, config, max_model_len)
+        for graphs in (StepGraphs, _Uncaptured)
+    )
+    if tokens != eager_tokens:
+        raise AssertionError(f"the graph gave tokens {tokens}, and eager mode {eager_tokens}")
+    torch.testing.assert_close(logprobs, eager_logprobs, atol=0.02, rtol=0.02, equal_nan=True)
+
+
+class _Uncaptured(StepGraphs):
+    """Eager mode with a graph's padded shapes, so that both round alike."""
+
+    def _capture(self, window: Window, step: Step) -> Step:
+        return step
+
+
+@torch.inference_mode()
+def _attend(backend: AttentionBackend, rounding: torch.dtype) -> Tensor:
+    """The outputs of a mixed batch and then a window, for a long request and a new one."""
+    spec, size, generator = backend.spec, backend.spec.block_size, torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        numbers = torch.randn(*shape, spec.head_dim, generator=generator)
+        return numbers.to(rounding).to(spec.device, spec.dtype)
+
+    edge = math.ceil(128 / size) * size  # far enough for the kernels to need several tiles
+    width = math.ceil((edge + STEPS) / size)
+    table = torch.arange(2 * width, 0, -1).view(width, 2).T.contiguous()  # interleaved, backwards
+    known = find_slots(table, torch.tensor(0), torch.arange(edge - 4), size).to(spec.device)
+    kv_cache = spec.new_kv_cache(1, 2 * width).fill_(torch.nan)
+    kv_cache[0].flatten(1, 2).index_copy_(1, known, random(2, len(known), spec.num_kv_heads))
+
+    heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+    mixed = upload(build_metadata([edge - 4, 0], [2, 3], table.numpy(), size), spec.device)
+    decode = build_metadata([edge - 2, 3], [1, 1], table.numpy(), size, [edge + STEPS] * 2)
+    decode = upload(decode, spec.device)
+    outputs = []
+    for metadata in [mixed] + [decode] * STEPS:
+        inputs = random(len(metadata.positions), sum(heads)).split_with_sizes(heads, dim=1)
+        outputs.append(backend.prepare(metadata, kv_cache)(0, *inputs))
+        if metadata is decode:
+            advance_metadata(decode, torch.ones(2, dtype=torch.bool, device=spec.device))
+    return torch.cat(outputs).float().cpu()
+
+
+def _decode(
+    graphs: StepGraphs, model: Model, backend: AttentionBackend, config: EngineConfig, limit: int
+) -> tuple[dict[int, list[int]], list[float]]:
+    """The tokens and logprobs of three requests and a padding row, in a KV cache of their own."""
+    start = max(0, min(config.block_size - 2, limit - STEPS - 1))
+    width = config.blocks_for(start + STEPS + 1)
+    runner = ModelRunner(model, config, limit, 3 * width, backend, graphs)
+    # Random keys and values stand in for the prompts'.
+    runner.kv_cache.normal_(generator=torch.Generator(model.device).manual_seed(0))
+    new, scheduled = [], []
+    for row in range(3):
+        computed, blocks = start // (row + 1), list(range(1 + row, 1 + 3 * width, 3))
+        params = SamplingParams(temperature=row, top_k=5, seed=row, logprobs=0)
+        max_len = min(computed + 1 + STEPS - row, limit)
+        new.append(NewRequest(row, [0] * (computed + 1), params, max_len))
+        scheduled.append(
+            ScheduledRequest(row, computed, 1, [], blocks[: config.blocks_for(max_len)])
+        )
+    output = runner.execute(SchedulerOutput(scheduled, new, num_steps=STEPS))
+    logprobs = [p for steps in output.logprobs.values() for step in steps for p in step.values()]
+    return output.sampled_token_ids, logprobs

@@ -1,0 +1,117 @@
+import dataclasses
+
+import pytest
+import torch
+
+from tests.helpers import FAMILIES, ids, random_prompts
+from tinyengine import SamplingParams, output_hash
+from tinyengine.protocol import SCRATCH_BLOCK
+from tinyengine.runner import mega_step
+from tinyengine.runner.mega_step import NO_TOKEN
+
+PROMPTS = random_prompts(3, 16, 29, 14, 7, 22, 10, 31)
+
+
+@pytest.mark.parametrize("block_size", [1, 4, 7, 16])
+def test_each_delta_equals_a_full_rebuild(make_llm, expected, toy, monkeypatch, block_size):
+    [free_run] = expected(toy(), PROMPTS[:1], SamplingParams(max_tokens=40))
+    params = [
+        SamplingParams(max_tokens=40, stop_token_ids=[free_run[6]]),
+        SamplingParams(max_tokens=21),
+        SamplingParams(max_tokens=40),
+    ]
+    llm = make_llm(block_size=block_size)
+    runner, seen_active = llm.engine.runner, set()
+    execute_window, decode_step = runner.execute_window, runner.decode_step
+
+    def checked_window(requests, num_steps):
+        def checked_step(window):
+            decode_step(window)
+            metadata = window.metadata
+            for row, request in enumerate(requests):
+                # Rebuilt in plain Python, from the tokens so far and the scheduler's own blocks.
+                new = [token for token in window.tokens[:, row].tolist() if token != NO_TOKEN]
+                tokens = request.token_ids + new
+                ended = new[-1] in request.params.stop_token_ids or len(tokens) == request.max_len
+                position = len(tokens) - (2 if ended else 1)
+                assert window.active[row] == (not ended)
+                assert window.input_ids[row] == tokens[position]
+                assert metadata.positions[row] == position
+                assert metadata.seq_lens[row] == position + 1
+                blocks = llm.engine.scheduler.requests[request.request_id].block_ids
+                slots = [block * block_size + i for block in blocks for i in range(block_size)]
+                if ended:
+                    assert metadata.slot_mapping[row] // block_size == SCRATCH_BLOCK
+                elif window.step < num_steps:  # after the last step, the next block is not ours yet
+                    assert metadata.slot_mapping[row] == slots[position]
+                seen_active.add(not ended)
+            assert metadata.query_start_loc.tolist() == list(range(len(requests) + 1))
+
+        monkeypatch.setattr(runner, "decode_step", checked_step)
+        return execute_window(requests, num_steps)
+
+    monkeypatch.setattr(runner, "execute_window", checked_window)
+    assert ids(llm.generate(PROMPTS[:3], params)) == expected(toy(), PROMPTS[:3], params)
+    assert seen_active == {True, False}
+
+
+@pytest.mark.parametrize("window, calls", [(16, 9), (1, 128)])
+def test_scheduler_calls_and_readbacks(make_llm, monkeypatch, window, calls):
+    llm, copies, to_host = make_llm(mega_step_size=window), [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(1) or to_host(tensor))
+    llm.generate(PROMPTS, max_tokens=128)
+    assert llm.stats.scheduler_calls == llm.stats.readbacks == len(copies) == calls
+    assert (llm.stats.forward_passes, llm.stats.generated_tokens) == (128, 8 * 128)
+
+
+def test_the_loop_leaves_early_and_counts_wasted_rows(make_llm, expected, toy):
+    [free_run] = expected(toy(), PROMPTS[:1], SamplingParams(max_tokens=40))
+    assert free_run.index(free_run[6]) == 6
+    llm = make_llm()
+    params = [SamplingParams(stop_token_ids=[free_run[6]]), SamplingParams(max_tokens=3)]
+    llm.generate(PROMPTS[:2], params)
+    assert (llm.stats.forward_passes, llm.stats.wasted_tokens) == (7, 4)
+
+
+BUGS = {
+    "slot_mapping += 1": lambda w, old: w.metadata.slot_mapping.copy_(old["slot_mapping"] + 1),
+    "frozen positions": lambda w, old: w.metadata.positions.copy_(old["positions"]),
+    "frozen seq_lens": lambda w, old: w.metadata.seq_lens.copy_(old["seq_lens"]),
+    "token not fed back": lambda w, old: w.input_ids.copy_(old["input_ids"]),
+    "none": lambda w, old: None,
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_planted_bug_changes_the_hash(make_llm, expected, toy, monkeypatch, family, bug):
+    llm, params = make_llm(toy(family)), SamplingParams(max_tokens=17)
+    runner = llm.engine.runner
+    runner.kv_cache.zero_()  # so that a slot which was never written reads as numbers
+
+    def buggy_step(window):
+        old = dataclasses.asdict(window.metadata) | {"input_ids": window.input_ids.clone()}
+        mega_step.decode_step(window, runner.get_logits)
+        BUGS[bug](window, old)
+
+    monkeypatch.setattr(runner, "decode_step", buggy_step)
+    reference = output_hash(expected(toy(family), PROMPTS[:3], params))
+    assert (output_hash(llm.generate(PROMPTS[:3], params)) == reference) == (bug == "none")
+
+
+def test_a_fresh_runner_needs_only_the_plans(make_llm, monkeypatch):
+    options = {"block_size": 4, "num_blocks": 24, "max_num_batched_tokens": 16}
+    llm, record = make_llm(**options), []
+    execute = llm.engine.runner.execute
+
+    def recording(plan):
+        record.append((plan, execute(plan)))
+        return record[-1][1]
+
+    monkeypatch.setattr(llm.engine.runner, "execute", recording)
+    llm.generate(PROMPTS, max_tokens=30, temperature=1.0, repetition_penalty=1.3, logprobs=1)
+    assert llm.stats.preemptions > 0
+    fresh = make_llm(**options).engine.runner
+    for plan, output in record:
+        assert fresh.execute(plan).sampled_token_ids == output.sampled_token_ids
+    assert any([] in output.sampled_token_ids.values() for _, output in record)  # a partial prompt

@@ -1,0 +1,153 @@
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tinyengine import SamplingParams, output_hash
+from tinyengine.cli.main import main
+from tinyengine.cli.options import FLAGS
+from tinyengine.cli.terminal import show
+from tinyengine.config import ENGINE_OPTIONS, SAMPLING_OPTIONS
+from tinyengine.engine import Engine
+from tinyengine.models.toy import save_toy_model
+from tinyengine.runner import mega_step
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A toy model with one token for each byte, so it writes control codes and broken UTF-8."""
+    folder = save_toy_model(tmp_path_factory.mktemp("bytes"), vocab_size=256)
+    vocabulary = {char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+    wrapped.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def cli(model, capsys):
+    def run(command, *arguments):
+        options = ["--model", model, "--device", "cpu", "--dtype", "float64"]
+        status = main([str(word) for word in (command, *options, *arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_every_option_has_a_flag():
+    assert set(FLAGS) == {*ENGINE_OPTIONS, *SAMPLING_OPTIONS}
+
+
+def test_json_has_the_fields_of_a_completion(cli, model, expected, make_llm):
+    status, out, err = cli("generate", "one", "--max-tokens", 9, "two", "--json", "--logprobs", 1)
+    rows = [json.loads(line) for line in out.splitlines()]
+    prompts = make_llm(model).tokenizer(["one", "two"]).input_ids
+    assert (status, err) == (0, "")
+    assert list(rows[0]) == ["text", "token_ids", "prompt_token_ids", "finish_reason", "logprobs"]
+    wanted = expected(model, prompts, SamplingParams(max_tokens=9))
+    assert [row["token_ids"] for row in rows] == wanted
+    assert [int(token) for entry in rows[1]["logprobs"] for token in entry] == wanted[1]
+
+
+def test_one_prompt_is_streamed_without_control_characters(cli, model, make_llm):
+    text = make_llm(model).chat([{"role": "user", "content": "hi"}]).text
+    escaped = "".join(
+        f"\\x{ord(c):02x}" if c not in "\t\n" and (c < " " or "\x7f" <= c <= "\x9f") else c
+        for c in text
+    )
+    assert escaped != text
+    assert cli("generate", "--chat", "hi") == (0, escaped + "\n", "")
+
+
+def test_output_survives_a_terminal_that_is_not_utf8():
+    terminal = io.TextIOWrapper(io.BytesIO(), "latin-1")
+    show("é東\x1b[2J\x9b", file=terminal)
+    assert terminal.buffer.getvalue() == b"\xe9\\u6771\\x1b[2J\\x9b\n"
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["a", "--max-token", 3], "did you mean --max-tokens"),
+        (["a", "--max-tokens", "many"], "--max-tokens"),
+        (["a", "--temperature", "nan"], "temperature"),
+        (["a", "--device", "cuda:99"], "cuda:99"),
+        (["a", "--model", "./no/such/folder"], "no/such/folder"),
+        (["a", ""], "prompt 1: the prompt is empty"),
+        (["a" * 70, "--max-model-len", 64], "max_model_len=64"),
+        (["--prompts-file", "absent.txt"], "absent.txt"),
+        ([], "either prompts or --prompts-file"),
+    ],
+)
+def test_an_error_is_one_line(cli, arguments, cause):
+    status, out, err = cli("generate", *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_a_bad_row_stops_the_run_before_it_starts(cli, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("fine\n\n" + "long " * 20)
+    monkeypatch.delattr(Engine, "step")
+    status, out, err = cli("generate", "--prompts-file", tmp_path / "a.txt", "--max-model-len", 64)
+    assert (status, out) == (2, "")
+    assert "a.txt, line 3: " in err
+
+
+def test_an_interrupted_run_keeps_its_results_in_order(cli, tmp_path, monkeypatch):
+    rows = [
+        {"prompt": "a", "max_tokens": 9},
+        {"messages": [{"role": "user", "content": "b"}], "max_tokens": 2},
+        {"prompt": "c", "max_tokens": 99},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    step = Engine.step
+
+    def interrupted(engine):
+        if engine.stats.scheduler_calls == 3:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", interrupted)
+    status, out, err = cli("generate", "--prompts-file", tmp_path / "a.json", "--json")
+    assert (status, err) == (130, "")
+    assert [len(json.loads(line)["token_ids"]) for line in out.splitlines()] == [9, 2]
+
+
+def test_a_closed_pipe_ends_quietly(model):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "tinyengine", "generate", "--model", model, "hello"]
+    done = subprocess.run(
+        command, stdout=writer, stderr=subprocess.PIPE, cwd=Path(__file__).parents[2]
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_verify_prints_the_hashes_and_the_calls(cli, model, expected, make_llm):
+    status, out, _ = cli("verify", "one", "three", "--max-tokens", 33)
+    prompts = make_llm(model).tokenizer(["one", "three"]).input_ids
+    wanted = output_hash(expected(model, prompts, SamplingParams(max_tokens=33)))
+    table = " ".join(out.split())
+    assert status == 0
+    assert (
+        f"16 steps per call {wanted} 3 1 step per call {wanted} 33 transformers {wanted}" in table
+    )
+
+
+def test_verify_fails_on_a_broken_delta(cli, monkeypatch):
+    monkeypatch.setattr(mega_step, "advance_metadata", lambda metadata, active: None)
+    status, out, _ = cli("verify", "--max-tokens", 17)
+    assert status == 1
+    assert "16 steps per call: request 0, output position " in out
+    assert "the margin between the two best logits" in out
+    assert "1 step per call: request" not in out

@@ -1,0 +1,1 @@
+"""The command line: `tinyengine generate`, `verify` and `bench`."""

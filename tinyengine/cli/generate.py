@@ -1,0 +1,61 @@
+"""Complete prompts. One prompt is streamed; several are printed in order as they finish."""
+
+import argparse
+import json
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from tinyengine.cli.options import add_flags, given
+from tinyengine.cli.prompt_file import Row, errors_at, read_prompt_file
+from tinyengine.cli.terminal import show
+from tinyengine.completion import Generation
+from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
+from tinyengine.llm import LLM
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT")
+    parser.add_argument(
+        "--prompts-file", metavar="FILE", help="a .txt, .jsonl or .json, or - for standard input"
+    )
+    parser.add_argument("--encoding", help="the file's encoding, if it is not UTF-8 or UTF-16")
+    parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+    add_flags(parser, "sampling options", SAMPLING_OPTIONS)
+
+
+def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
+    rows = _read_rows(args)
+    with LLM(args.model, **engine_options) as llm:
+        generations = [_prepare(llm, row, args.chat) for row in rows]
+        if len(rows) == 1 and not args.json:
+            with closing(llm._stream(generations)) as pieces:
+                for piece in pieces:
+                    show(piece, end="")
+            show("")
+            return 0
+        with closing(llm._complete(generations, use_tqdm=True)) as completions:
+            for index, completion in enumerate(completions):
+                show(json.dumps(asdict(completion)) if args.json else f"[{index}] {completion}")
+    return 0
+
+
+def _read_rows(args: argparse.Namespace) -> list[Row]:
+    params = SamplingParams(**given(args, SAMPLING_OPTIONS))
+    if bool(args.prompts) == (args.prompts_file is not None):
+        raise ValueError("give either prompts or --prompts-file")
+    if args.prompts:
+        return [Row(f"prompt {index}", params, text) for index, text in enumerate(args.prompts)]
+    return read_prompt_file(args.prompts_file, args.encoding, params)
+
+
+def _prepare(llm: LLM, row: Row, chat: bool) -> Generation:
+    item, encode = row.prompt, llm.encoder.encode
+    if row.messages is not None or chat:
+        item = [{"role": "user", "content": row.prompt}] if row.messages is None else row.messages
+        encode = llm.encoder.encode_chat
+    with errors_at(row.where):
+        [generation] = llm._prepare([item], encode, row.params, {})
+    generation.name = row.where
+    return generation

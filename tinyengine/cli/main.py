@@ -1,0 +1,64 @@
+"""Parse the arguments, run a command, and turn whatever goes wrong into one line."""
+
+import argparse
+import difflib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tinyengine.bench import command as bench
+from tinyengine.cli import generate, verify
+from tinyengine.cli.options import add_flags, given
+from tinyengine.cli.terminal import show
+from tinyengine.config import DEFAULT_MODEL, ENGINE_OPTIONS
+
+COMMANDS = {
+    "generate": (generate, "complete prompts"),
+    "verify": (verify, "compare the mega-step loop, the one-step loop and transformers"),
+    "bench": (bench, "measure speed beside other engines"),
+}
+EXPECTED_ERRORS = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, ImportError)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = parse(argv)
+        command, _ = COMMANDS[args.command]
+        return command.run(args, given(args, ENGINE_OPTIONS)) or 0
+    except BrokenPipeError:  # the reader has seen enough, as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except EXPECTED_ERRORS as error:
+        show("tinyengine: " + " ".join(str(error).split()), file=sys.stderr)
+        return 2
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    # No abbreviations: one that works today would break when a similar flag is added.
+    parser = Parser(prog="tinyengine", description="A small LLM engine.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (command, summary) in COMMANDS.items():
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument(
+            "--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)"
+        )
+        command.add_arguments(sub)
+        add_flags(sub, "engine options", ENGINE_OPTIONS)
+
+    args, extras = parser.parse_known_args(argv)
+    for extra in extras:
+        if "prompts" in args and not extra.startswith("-"):  # a prompt that came after a flag
+            args.prompts = [*args.prompts, extra]
+            continue
+        flags = commands.choices[args.command]._option_string_actions
+        [nearest] = difflib.get_close_matches(extra.partition("=")[0], flags, n=1, cutoff=0)
+        raise ValueError(f"unknown argument {extra}; did you mean {nearest}?")
+    return args

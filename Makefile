@@ -1,0 +1,43 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+.PHONY: demo book test test-offline lint site
+
+demo: .venv/.engine
+	@$(BIN)/tinyengine verify --dtype float32
+
+book: .venv/.book
+	$(BIN)/jupyter lab book/00_tour.ipynb
+
+test: lint
+	$(PYTEST) tests tinyengine --doctest-modules
+
+# The tests that need no model from the Hub.
+test-offline: lint
+	HF_HUB_OFFLINE=1 $(PYTEST) tests tinyengine --doctest-modules -m "not download"
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.engine: pyproject.toml requirements/constraints.txt | $(BIN)/python
+	@echo "Installing tinyengine and PyTorch into .venv; this takes a few minutes the first time."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.book: .venv/.engine
+	$(INSTALL) --editable ".[book]"
+	@touch $@
+
+.venv/.test: .venv/.book requirements/flashinfer-cpu.txt
+	$(INSTALL) --editable ".[test,bench]"
+	$(INSTALL) --no-deps --requirement requirements/flashinfer-cpu.txt
+	@touch $@

@@ -1,8 +1,9 @@
 """A small, readable LLM inference engine with a hash-verified 16-step mega-step loop."""
 
+from tinyengine import trace
 from tinyengine.completion import Completion, output_hash
 from tinyengine.config import SamplingParams
 from tinyengine.llm import LLM
 from tinyengine.shortcut import generate, release
 
-__all__ = ["LLM", "Completion", "SamplingParams", "generate", "output_hash", "release"]
+__all__ = ["LLM", "Completion", "SamplingParams", "generate", "output_hash", "release", "trace"]

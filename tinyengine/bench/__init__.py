@@ -1,0 +1,1 @@
+"""`tinyengine bench`: speed and memory, measured beside other engines on the same machine."""

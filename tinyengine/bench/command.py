@@ -1,0 +1,208 @@
+"""The flags of `tinyengine bench`, and which engines meet on which workload."""
+
+import argparse
+import json
+import platform
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from tinyengine.bench import growth, report, workloads
+from tinyengine.bench.engines import CTranslate2, TinyEngine, Transformers
+from tinyengine.bench.machine import Limit, measure_machine
+from tinyengine.bench.race import Loader, Row, race
+from tinyengine.bench.shapes import SHAPES, save_random_model
+from tinyengine.bench.workloads import Workload
+from tinyengine.config import EngineConfig, check_number
+from tinyengine.models.checkpoint import open_checkpoint
+from tinyengine.runner.memory import CPU_POOL_TOKENS
+from tinyengine.runner.startup import choose_device, choose_dtype
+
+JSON_VERSION = 1
+WORKLOADS = ("latency", "chat", "drafts", "pipeline", "lengths", "growth")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workload", choices=WORKLOADS, default="latency", help="what to run (default: latency)")
+    add("--batch-size", type=int, nargs="+", metavar="N", help="for latency (default: 8)")
+    add("--repeats", type=int, default=3, metavar="N", help="rounds to time (default: 3)")
+    add(
+        "--peers",
+        nargs="*",
+        choices=("transformers", "ctranslate2"),
+        help="engines to run beside this one, for latency and chat (default: all that can)",
+    )
+    add(
+        "--random-weights",
+        nargs="*",
+        choices=SHAPES,
+        help="download nothing, and run these shapes at batches 1, 8 and 64 "
+        "(default: the first on a CPU, the first two on a GPU)",
+    )
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--plot", type=Path, metavar="FILE", help="also draw the results, as .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
+    _check(args)
+    config = EngineConfig(**engine_options)
+    device = choose_device(config.device)
+    dtype = choose_dtype(config.dtype, device)
+    shapes = args.random_weights
+    if shapes == []:
+        shapes = list(SHAPES)[: 1 if device.type == "cpu" else 2]
+    rows = []
+    machine = measure_machine(device, dtype)
+    for shape in shapes or [None]:
+        with TemporaryDirectory(prefix="tinyengine-bench-") as scratch:
+            model = save_random_model(shape, Path(scratch), device) if shape else args.model
+            torch.cuda.empty_cache()  # the engines' processes need that memory
+            bench = Bench(args, engine_options, model, Path(scratch), machine)
+            for row in bench.rows():
+                rows.append(row | {"workload": f"{shape}, {row['workload']}"} if shape else row)
+
+    setting = {
+        "model": "random weights" if shapes else str(args.model),
+        "device": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else platform.machine(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "threads": 1 if args.workload == "pipeline" else torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+    if args.json:
+        header = {"version": JSON_VERSION, **setting, **asdict(machine), "options": engine_options}
+        print(json.dumps(header | {"rows": rows}))
+    else:
+        print(", ".join(f"{name}: {value}" for name, value in setting.items()))
+        print(f"{machine.bytes_per_s / 1e9:.0f} GB/s, {machine.flops_per_s / 1e9:.0f} GFLOP/s\n")
+        print(report.table(rows))
+    if args.plot:
+        report.plot(rows, args.plot)
+    return 0
+
+
+def _check(args: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    check_number("--repeats", args.repeats, int, 1)
+    for size in args.batch_size or ():
+        check_number("--batch-size", size, int, 1, 1024)
+    if args.workload != "latency" and (args.batch_size or args.random_weights is not None):
+        raise ValueError("--batch-size and --random-weights go with --workload latency only")
+    if args.plot and (args.plot.suffix not in (".png", ".svg", ".pdf") or args.plot.is_dir()):
+        raise ValueError(f"--plot must name a .png, .svg or .pdf file, not {args.plot}")
+    if args.plot and not args.plot.parent.is_dir():
+        raise FileNotFoundError(f"--plot: there is no folder {args.plot.parent}")
+    if args.plot and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install 'tinyengine[bench]'")
+
+
+class Bench:
+    """The chosen workload on one checkpoint."""
+
+    def __init__(
+        self, args: argparse.Namespace, options: Row, model: Any, scratch: Path, machine: Any
+    ) -> None:
+        self.args, self.options, self.scratch, self.machine = args, options, scratch, machine
+        self.config = EngineConfig(**options)
+        self.checkpoint = open_checkpoint(model)
+        self.tokenizer = self.checkpoint.load_tokenizer()
+        self.device = choose_device(self.config.device)
+        self.dtype = choose_dtype(self.config.dtype, self.device)
+        mode = self.config.graph_mode
+        self.has_graphs = self.device.type == "cuda" if mode == "auto" else mode != "off"
+
+    def rows(self) -> Iterator[Row]:
+        args, tokenizer, vocab_size = self.args, self.tokenizer, self.checkpoint.config.vocab_size
+        match args.workload:
+            case "latency":
+                sizes = args.batch_size or ([8] if args.random_weights is None else [1, 8, 64])
+                batches = [workloads.latency(size, vocab_size) for size in sorted(sizes)]
+                yield from self._race(batches, self._loops(), self._peers())
+            case "chat":
+                yield from self._race([workloads.chat(tokenizer)], self._loops(), self._peers())
+            case "drafts":
+                count = self.config.num_speculative_tokens or 8
+                variants = {
+                    f"{n or 'no'} drafts": {"num_speculative_tokens": n} for n in (count, 0)
+                }
+                alone = [workloads.copying(tokenizer), workloads.chat(tokenizer, 4, at_a_time=1)]
+                yield from self._race(alone, variants, {})
+                yield from self._race([workloads.chat(tokenizer, 16)], variants, {})
+            case "pipeline":
+                count = max(2, self.config.pipeline_parallel_size)
+                # One stage runs twice: whole, and in a pipeline's chunks, in case that is faster.
+                chunk = replace(self.config, pipeline_parallel_size=count).token_budget
+                variants = {
+                    f"{count} stages": {"pipeline_parallel_size": count},
+                    "1 stage": {"pipeline_parallel_size": 1},
+                    "1 stage, chunked": {
+                        "pipeline_parallel_size": 1,
+                        "max_num_batched_tokens": chunk,
+                    },
+                }
+                yield from self._race([workloads.long_prompt(vocab_size)], variants, {}, threads=1)
+            case "lengths":
+                folder = self.checkpoint.folder
+                yield from growth.step_growth(folder, vocab_size, self.options, args.repeats)
+            case "growth":
+                yield from growth.host_growth(tokenizer, self.scratch, self.options, args.repeats)
+
+    def _loops(self) -> dict[str, Row]:
+        """tinyengine as it was asked for, and then without each thing that should make it fast."""
+        variants: dict[str, Row] = {"tinyengine": {}}
+        if self.config.compile:
+            variants["tinyengine, not compiled"] = {"compile": False}
+        if self.config.mega_step_size > 1:
+            variants["tinyengine, 1 step"] = {"mega_step_size": 1}
+        if self.has_graphs:
+            variants["tinyengine, 1 step, eager"] = {"mega_step_size": 1, "graph_mode": "off"}
+        return variants
+
+    def _peers(self) -> dict[str, Loader]:
+        asked, folder = self.args.peers, self.checkpoint.folder
+        comparable = self.device.type == "cpu" and self.dtype == torch.float32
+        can_convert = comparable and self.tokenizer is not None and find_spec("ctranslate2")
+        if not can_convert and "ctranslate2" in (asked or ()):
+            raise ValueError(
+                "ctranslate2 needs pip install 'tinyengine[bench]', a model with a tokenizer, "
+                "and float32 on a CPU"
+            )
+        peers: dict[str, Loader] = {}
+        if can_convert and (asked is None or "ctranslate2" in asked):
+            converted = CTranslate2.convert(folder, self.scratch / "ctranslate2")
+            peers["ctranslate2"] = partial(CTranslate2, converted, self.checkpoint.eos_token_ids)
+        if asked is None or "transformers" in asked:
+            settings = self.config.dtype, self.config.device
+            peers["transformers"] = partial(Transformers, folder, *settings)
+        return peers
+
+    def _race(
+        self, loads: list[Workload], variants: dict[str, Row], peers: Row, threads: int = 0
+    ) -> Iterator[Row]:
+        longest = max(len(prompt) + load.max_tokens for load in loads for prompt in load.prompts)
+        at_a_time = max(load.at_a_time for load in loads)
+        # Several engines share the device, so none may size its pool from the free memory.
+        needed = at_a_time * self.config.blocks_for(longest)
+        num_blocks = max(needed, self.config.blocks_for(CPU_POOL_TOKENS))
+        options = {"max_num_seqs": at_a_time, "num_blocks": num_blocks, **self.options}
+        options["enable_prefix_caching"] = False  # or every round after the first would be a hit
+        loaders: dict[str, Loader] = {
+            name: partial(TinyEngine, self.checkpoint.folder, **options | changes)
+            for name, changes in variants.items()
+        }
+        return race(
+            loaders | peers,
+            loads,
+            Limit.of(self.machine, self.checkpoint, self.dtype),
+            repeats=self.args.repeats,
+            threads=threads or torch.get_num_threads(),
+            full_warm_up=self.has_graphs or self.device.type == "cuda",  # to capture every shape
+        )

@@ -1,0 +1,104 @@
+"""Costs that should not grow: with the queue, the output, the number of calls, or a neighbour."""
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from tinyengine.bench.engines import Run, TinyEngine
+from tinyengine.bench.machine import memory_mb
+from tinyengine.bench.race import Row
+from tinyengine.bench.workloads import Workload, random_prompts
+from tinyengine.llm import LLM
+from tinyengine.models.toy import save_toy_model
+
+TOY_VOCAB = 2000
+SAMPLING: dict[str, Any] = {"temperature": 1.0, "seed": 0, "stop": ["\0never", "\0nor this"]}
+
+
+def host_growth(tokenizer: Any, folder: Path, options: Row, repeats: int) -> Iterator[Row]:
+    """A one-layer toy runs under a real tokenizer, so that the host's work is most of the work."""
+    if tokenizer is None:
+        raise ValueError("this workload needs a model with a tokenizer")
+    toy = save_toy_model(folder, vocab_size=TOY_VOCAB, num_hidden_layers=1)
+    tokenizer.save_pretrained(toy)
+    with LLM(toy, **options | {"device": "cpu", "graph_mode": "off"}) as llm:
+        yield from memory_growth(llm, num_calls=1000)
+        few, many = (partial(host_us_per_token, llm, count, 8) for count in (1000, 10_000))
+        yield compare("host us a token, 1,000 to 10,000 requests", few, many, repeats)
+        short, long = (partial(host_us_per_token, llm, 2, length) for length in (400, 4000))
+        yield compare("host us a token, 400 to 4,000 tokens", short, long, repeats)
+
+
+def host_us_per_token(llm: LLM, num_requests: int, max_tokens: int) -> float:
+    """Everything that `generate` does outside the model's layers, sampling included."""
+    runner: Any = llm.engine.runner
+    forward, in_model = runner.forward, []
+
+    def timed_forward(*args: Any) -> Any:
+        started = time.perf_counter()
+        hidden = forward(*args)
+        in_model.append(time.perf_counter() - started)
+        return hidden
+
+    prompts = random_prompts(num_requests, 8, llm.encoder.vocab_size)
+    with patch.object(runner, "forward", timed_forward):
+        started = time.perf_counter()
+        outputs = llm.generate(prompts, max_tokens=max_tokens, use_tqdm=False, **SAMPLING)
+        seconds = time.perf_counter() - started - sum(in_model)
+    return 1e6 * seconds / sum(len(output.token_ids) for output in outputs)
+
+
+def memory_growth(llm: LLM, num_calls: int) -> Iterator[Row]:
+    """Every call has a new prompt. The first `num_calls` fill the pool, and the next are judged."""
+    random = np.random.RandomState(0)
+    readings = []
+    for _ in range(2):
+        for _ in range(num_calls):
+            prompt = random.randint(llm.encoder.vocab_size, size=48)
+            llm.generate(prompt, max_tokens=4, use_tqdm=False, **SAMPLING)
+        gc.collect()
+        readings.append((memory_mb("VmRSS"), sys.getallocatedblocks()))
+    for name, before, after in zip(("resident MB", "Python objects"), *readings, strict=True):
+        if before and after:
+            yield _row(f"{name}, over {num_calls:,} calls", before, after)
+
+
+def step_growth(model: Path, vocab_size: int, options: Row, repeats: int) -> Iterator[Row]:
+    """What a decode step of 32 requests costs beside a long one, and with room to spare."""
+    short = random_prompts(32, 32, vocab_size)
+    mixed = random_prompts(1, 4000, vocab_size) + short[1:]
+    # The prefix cache stays on here, so that the long prompt is computed only once.
+    engine = TinyEngine(model, **options | {"num_blocks": 512, "max_model_len": 4096})
+    roomy = TinyEngine(model, **options | {"num_blocks": 4096, "max_model_len": None})
+    base = partial(step_ms, engine, short)
+    for name, other in {
+        "one of the 32 has 4,000 tokens": partial(step_ms, engine, mixed),
+        "the 4,000-token request alone": partial(step_ms, engine, mixed[:1]),
+        "8 times num_blocks, full max_model_len": partial(step_ms, roomy, short),
+    }.items():
+        yield compare(f"ms a step, 32 short requests to: {name}", base, other, repeats)
+
+
+def step_ms(engine: TinyEngine, prompts: list[list[int]]) -> float:
+    """The time for each step of the last request's first window, when all are decoding."""
+    num_steps, run = engine.llm.config.mega_step_size, Run()
+    engine(Workload("", prompts, num_steps + 4, len(prompts), ignore_eos=True), run)
+    times = run.deliveries[max(run.deliveries)]
+    return 1e3 * (times[1] - times[0]) / num_steps
+
+
+def compare(name: str, small: Callable[[], float], large: Callable[[], float], repeats: int) -> Row:
+    befores, afters = zip(*((small(), large()) for _ in range(repeats)), strict=True)
+    return _row(name, median(befores), median(afters))
+
+
+def _row(name: str, before: float, after: float) -> Row:
+    return {"measure": name, "from": before, "to": after, "ratio": after / before}

@@ -1,0 +1,39 @@
+"""Checkpoints with a real model's shape and random weights. Speed does not depend on the values."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FIELDS = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "tie_word_embeddings",
+)
+SHAPES: dict[str, tuple[Any, ...]] = {
+    "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
+    "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
+}
+
+
+def save_random_model(shape: str, folder: Path, device: torch.device) -> Path:
+    """Write a bfloat16 checkpoint with no tokenizer. The weights are drawn on `device`."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.utils import logging
+
+    settings = dict(zip(FIELDS, SHAPES[shape], strict=True))
+    # At this size a product keeps the scale of its input, so every layer bears on the hash.
+    config = AutoConfig.for_model(**settings, initializer_range=settings["hidden_size"] ** -0.5)
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    return folder

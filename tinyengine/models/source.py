@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import constants, errors, list_repo_files, model_info, snapshot_download
 
 from tinyengine.models.files import one_line, quietly
 from tinyengine.progress import ProgressBar
@@ -33,13 +33,23 @@ class HubRepo:
     def __init__(self, repo_id: str) -> None:
         self.name = repo_id
         self.commit: str | None = None  # every fetch after the first is from the same commit
+        # Ask once whether the Hub answers. If not, each missing file would be retried at length.
+        self.failure: Exception | None = None
+        try:
+            with quietly():
+                model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:  # the HTTP client's own errors share no base with OSError
+            self.failure = error
         self.fetch("config.json")
 
     def fetch(self, *names: str) -> None:
-        """Without a network, huggingface_hub answers from its cache."""
         with self._explain_errors():
             snapshot = snapshot_download(
-                self.name, revision=self.commit, allow_patterns=list(names), tqdm_class=ProgressBar
+                self.name,
+                revision=self.commit,
+                allow_patterns=list(names),
+                local_files_only=self.failure is not None,
+                tqdm_class=ProgressBar,
             )
         self.folder = Path(snapshot)
         self.commit = self.folder.name
@@ -53,15 +63,15 @@ class HubRepo:
         try:
             with quietly():
                 yield
-        except errors.GatedRepoError as error:
-            raise PermissionError(
+        except Exception as error:
+            raise self._explain(self.failure or error) from error
+
+    def _explain(self, error: Exception) -> OSError:
+        if isinstance(error, errors.GatedRepoError):
+            return PermissionError(
                 f"{self.name} is gated; ask for access at https://huggingface.co/{self.name}, "
                 "then run `hf auth login`"
-            ) from error
-        except Exception as error:  # the HTTP client's own errors share no base with OSError
-            raise self._not_found(error) from error
-
-    def _not_found(self, error: Exception) -> OSError:
+            )
         path = Path(self.name)
         if self.commit is None and "/" in self.name and path.parent.is_dir():
             return FileNotFoundError(_no_folder(path))  # "models/lama" was never meant as an id
@@ -73,7 +83,7 @@ class HubRepo:
         where = "only partly in the cache" if self.commit else "neither a folder nor in the cache"
         return OSError(
             f"{self.name} is {where}, and downloading failed "
-            f"({one_line(error.__cause__ or error)}); try again with a network connection"
+            f"({one_line(error)}); try again with a network connection"
         )
 
 

@@ -70,6 +70,9 @@ def check_config(config: Any) -> None:
         activation = config.hidden_act
         _check_multiple(config, "num_attention_heads", "num_key_value_heads")
         _check_rope(config.rope_parameters)
+        head_dim = getattr(config, "head_dim", None)
+        if head_dim is not None and (head_dim < 2 or head_dim % 2):  # RoPE turns pairs of channels
+            raise ValueError(f"head_dim={head_dim} must be positive and even; correct it")
     if activation not in ACTIVATIONS:
         raise _unsupported(f"the activation {activation!r}", *ACTIVATIONS)
 

@@ -1,0 +1,201 @@
+"""Paths and Hub ids. The real huggingface_hub talks to a Hub that lives in this file."""
+
+import hashlib
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from tests.helpers import DISTILGPT2, SMOLLM
+from tests.models.checkpoints import (
+    add_tokenizer,
+    assert_same,
+    edit_config,
+    our_logits,
+    refusal,
+    shard,
+    their_logits,
+)
+from tinyengine.models.checkpoint import open_checkpoint
+
+REPO, COMMIT = "owner/toy", "c" * 40
+
+
+class FakeHub:
+    """Serves one folder as REPO, in place of the HTTP client's transport: no socket is opened."""
+
+    def __init__(self, http, folder):
+        self.http, self.folder = http, folder
+        self.online, self.gated = True, False
+        self.requests, self.downloads = [], []
+
+    def respond(self, request):
+        path = request.url.path
+        self.requests.append(path)
+        if not self.online:
+            raise self.http.ConnectError("the network is down")
+        if REPO not in path:
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if "/tree/" in path:
+            files = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": oid(file)}
+                for file in self.folder.iterdir()
+            ]
+            return self.reply(200, json=files)
+        if "/resolve/" not in path:
+            advice = {"X-HF-Warning": f"{self.folder}; please log in"}  # logged once for each topic
+            return self.reply(200, advice, json={"id": REPO, "sha": COMMIT})
+        if self.gated:
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        file = self.folder / Path(path).name
+        if request.method == "GET":
+            self.downloads.append(file.name)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": oid(file)}
+        return self.reply(200, headers, content=file.read_bytes())
+
+    def reply(self, status, headers=None, **body):
+        return self.http.Response(status, headers=headers, **body)
+
+
+def oid(file):
+    return hashlib.sha1(file.read_bytes()).hexdigest()
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    from huggingface_hub import get_session
+
+    http = __import__(type(get_session()).__module__)  # httpx or httpx2, by the Hub's version
+    fake = FakeHub(http, folder)
+    monkeypatch.setattr(http.HTTPTransport, "handle_request", staticmethod(fake.respond))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.chdir(tmp_path)
+    return fake
+
+
+def test_ways_to_name_a_folder(hub, folder, tmp_path, monkeypatch):
+    theirs = their_logits(folder)
+    spaced = shutil.copytree(folder, tmp_path / "my models" / "tøy [1]")
+    (tmp_path / "link").symlink_to(spaced)
+    (tmp_path / REPO).mkdir(parents=True)
+    for file in spaced.iterdir():
+        (tmp_path / REPO / file.name).symlink_to(file)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in (spaced, f"{spaced}/", "my models/tøy [1]", "~/link", Path("~/link"), "link", REPO):
+        assert_same(our_logits(name), theirs)
+    assert not hub.requests
+
+
+def test_a_relative_path_survives_a_change_of_directory(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    assert open_checkpoint(folder.name).weight_files == (folder / "model.safetensors",)
+
+
+def test_mistyped_path(hub, tmp_path):
+    (tmp_path / "models" / "llama").mkdir(parents=True)
+    paths = ["./lama", "../lama", "~/no/lama", "~no-user/x", "a/b/c", "my lama", Path("lama")]
+    for name in [*paths, str(tmp_path / "lama")]:
+        assert "Hub" not in refusal(name, FileNotFoundError, "there is no folder")
+    assert not hub.requests
+    for hub.online in (True, False):  # this one could be an id, so the Hub is asked
+        message = refusal("models/lama", FileNotFoundError, "did you mean 'models/llama'")
+        assert "Hub" not in message
+
+
+def test_not_a_folder(hub, folder):
+    (folder / "model.GGUF").touch()
+    refusal(folder / "model.GGUF", ValueError, "GGUF is not supported")
+    assert refusal(folder / "model.safetensors", OSError, "is a file").endswith(str(folder))
+    assert str(folder) in refusal(folder.parent, OSError, "no config.json; did you mean")
+    refusal(f"https://huggingface.co/{REPO}", ValueError, "owner/name")
+    for empty in ("", " "):
+        refusal(empty, ValueError, "model is empty")
+    for wrong in (None, 7, b"toy"):
+        refusal(wrong, TypeError, "model must be a Hub id or a folder")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_download_only_what_is_used_then_work_offline(hub, folder, monkeypatch, caplog, sharded):
+    theirs = their_logits(folder)
+    add_tokenizer(folder)
+    if sharded:
+        shard(folder)
+    used = sorted(file.name for file in folder.iterdir())
+    for name in ("pytorch_model.bin", "model.fp16.safetensors", "own.py", "trainer_state.json"):
+        (folder / name).write_text(name)
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    caplog.clear()
+    assert_same(our_logits(REPO), theirs)
+    assert sorted(hub.downloads) == used
+    assert not caplog.records
+
+    hub.online = False
+    assert_same(our_logits(REPO), theirs)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO).load_tokenizer().encode("w3 w4") == [3, 4]
+
+
+def test_offline_with_no_cache(hub, monkeypatch):
+    hub.online = False
+    refusal(REPO, OSError, "neither a folder nor in the cache.*network is down.*connection")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refusal(REPO, OSError, "neither a folder nor in the cache.*HF_HUB_OFFLINE")
+
+
+@pytest.mark.parametrize("missing", ["model.safetensors", "tokenizer_config.json"])
+def test_partly_cached(hub, folder, missing):
+    add_tokenizer(folder)
+    snapshot_download(REPO, ignore_patterns=[missing])
+    hub.online = False
+    hub.requests.clear()
+    refusal(REPO, OSError, "only partly in the cache.*network connection")
+    assert len(hub.requests) == 1  # no rounds of retries
+    hub.online = True
+    assert (open_checkpoint(REPO).folder / missing).exists()
+
+
+def test_mistyped_hub_id(hub):
+    refusal("owner/tyo", FileNotFoundError, "no Hub model 'owner/tyo'; check the spelling")
+    refusal("owner/t--oy", FileNotFoundError, "no Hub model")
+
+
+def test_gated(hub):
+    hub.gated = True
+    refusal(REPO, PermissionError, f"gated; ask for access at .*{REPO}.*hf auth login")
+
+
+def test_unsupported_model_is_refused_before_its_weights_come(hub, folder):
+    edit_config(folder, model_type="mistral")
+    refusal(REPO, ValueError, f"config.json of {REPO}.*mistral")
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("name", "has_config", "cause"),
+    [
+        ("pytorch_model.bin", True, "pickled"),
+        ("toy.gguf", False, "GGUF"),
+        ("adapter_config.json", False, "LoRA"),
+    ],
+)
+def test_other_kinds_of_repository(hub, folder, name, has_config, cause):
+    (folder / "model.safetensors").rename(folder / name)
+    if not has_config:
+        (folder / "config.json").unlink()
+    refusal(REPO, ValueError, cause)
+    assert all(name.endswith("config.json") for name in hub.downloads)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("model", [SMOLLM, DISTILGPT2])
+def test_real_tokenizer_and_stop_token(model):
+    from transformers import AutoTokenizer
+
+    checkpoint, theirs = open_checkpoint(model), AutoTokenizer.from_pretrained(model)
+    text = " Héllo,\n  wörld 123 🙂"
+    assert checkpoint.load_tokenizer().encode(text) == theirs.encode(text)
+    assert checkpoint.eos_token_ids == (theirs.eos_token_id,)

@@ -1,0 +1,34 @@
+"""Bugs to plant. Each is harmless in eager mode, and goes stale in a graph."""
+
+from tinyengine.runner import mega_step, model_runner
+
+
+def rebinding(monkeypatch):
+    """`positions = positions + 1` in place of `positions += 1`."""
+    advance, old_tensors = mega_step.advance_metadata, []
+
+    def planted(metadata, active):
+        old_tensors.append(metadata.positions)  # or a CUDA graph would read freed memory
+        object.__setattr__(metadata, "positions", metadata.positions.clone())
+        advance(metadata, active)
+
+    monkeypatch.setattr(mega_step, "advance_metadata", planted)
+
+
+def host_counter(monkeypatch):
+    """The step number is kept in a Python integer."""
+    step, run_window, counter = model_runner.decode_step, model_runner.run_window, [0]
+
+    def planted(window, get_logits):
+        window.step.fill_(counter[0])
+        counter[0] += 1
+        step(window, get_logits)
+
+    def run_from_zero(*args):
+        counter[0] = 0
+        steps_run = run_window(*args)
+        counter[0] = 0
+        return steps_run
+
+    monkeypatch.setattr(model_runner, "decode_step", planted)
+    monkeypatch.setattr(model_runner, "run_window", run_from_zero)

@@ -1,0 +1,53 @@
+"""The size of the KV cache on a GPU, with the card's free memory made up."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tinyengine.attention.backend import AttentionSpec
+from tinyengine.config import EngineConfig
+from tinyengine.runner.memory import choose_num_blocks, working_memory
+
+GIB = 2**30
+# Llama-3.1-8B: 32 layers of 8 KV heads of 128 make a block of 16 tokens 2 MiB.
+SPEC = AttentionSpec(32, 8, 128, 16, torch.bfloat16, torch.device("cuda"))
+MODEL = SimpleNamespace(
+    config=SimpleNamespace(intermediate_size=14336),
+    hidden_size=4096,
+    vocab_size=128256,
+    dtype=torch.bfloat16,
+)
+
+
+@pytest.fixture
+def pool_gib(monkeypatch):
+    def size(free_gib, **options):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * GIB, 80 * GIB))
+        config = EngineConfig(**options)
+        return choose_num_blocks(config, SPEC, 32, 8192, working_memory(config, MODEL)) / 512
+
+    return size
+
+
+def test_a_large_card_gives_four_fifths(pool_gib):
+    assert pool_gib(60) == 48
+
+
+def test_a_small_card_keeps_room_for_the_largest_step(pool_gib):
+    logits_in_float64 = 128 * 128256 * 8 / GIB
+    assert 0.4 * 7 < pool_gib(7) < 7 - 12 * logits_in_float64
+    assert pool_gib(7, max_num_seqs=8) > pool_gib(7)
+
+
+def test_a_nearly_full_card_still_gets_a_pool(pool_gib):
+    assert pool_gib(1) == pytest.approx(0.4, abs=0.01)
+
+
+def test_the_pool_is_no_larger_than_the_requests_can_fill(pool_gib):
+    assert pool_gib(60, max_num_seqs=2) == 2
+
+
+def test_a_pool_that_cannot_fit_is_refused(pool_gib):
+    with pytest.raises(ValueError, match="needs 8.0 GiB.*has 7.0 GiB"):
+        pool_gib(7, num_blocks=4096)

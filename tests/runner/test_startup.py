@@ -1,0 +1,194 @@
+"""The choice of back end and graph mode, and the start-up check."""
+
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.attention.dense import make_spec
+from tests.attention.flashinfer_stand_in import need_flashinfer
+from tests.devices import need_triton, on_each_device
+from tests.helpers import ids, random_prompts
+from tests.runner.stale_bugs import host_counter, rebinding
+from tinyengine import SamplingParams
+from tinyengine.attention.flashinfer_backend import FlashInferBackend
+from tinyengine.attention.torch_backend import TorchBackend
+from tinyengine.runner import startup
+from tinyengine.runner.self_check import check_backend
+
+PROMPTS, PARAMS = random_prompts(14, 3), SamplingParams(max_tokens=5)
+GRAPH_MODE = {"cpu": "replay", "cuda": "cuda"}
+
+pytestmark = pytest.mark.filterwarnings("error:.*(start-up check|did not load)")
+
+
+@pytest.fixture
+def start(device, make_llm, monkeypatch):
+    """An LLM that goes through a GPU's start-up, even on a CPU."""
+    monkeypatch.setattr(startup, "is_gpu", lambda device: True)
+    defaults = {"dtype": "float32", "graph_mode": GRAPH_MODE[device], "num_blocks": 16}
+    return lambda folder=None, **options: make_llm(folder, device=device, **defaults | options)
+
+
+def backend_of(llm):
+    return type(llm.engine.runner.backend).__name__
+
+
+def plant(monkeypatch, bug):
+    """Make the Triton back end see metadata that `bug` has changed."""
+    from tinyengine.attention.triton_backend import TritonBackend
+
+    def prepare(self, metadata, kv_cache):
+        wrong = dataclasses.replace(metadata, **bug(metadata))
+        return TorchBackend(self.spec).prepare(wrong, kv_cache)
+
+    monkeypatch.setattr(TritonBackend, "prepare", prepare)
+
+
+def misses_the_newest_token(m):
+    return {"seq_lens": m.seq_lens - 1} if max(m.query_lens) == 1 else {}
+
+
+def stops_at_a_planned_length(m):
+    return {"seq_lens": m.seq_lens.clamp(max=128)}
+
+
+def assumes_that_blocks_are_in_order(m):
+    return {"block_table": m.block_table.sort().values}
+
+
+def crashes(m):
+    raise RuntimeError("no kernel image is available")
+
+
+BUGS = [misses_the_newest_token, stops_at_a_planned_length, assumes_that_blocks_are_in_order]
+
+
+@on_each_device
+def test_auto_takes_triton_and_graphs_when_they_pass(device, start, toy, expected):
+    need_triton(device)
+    llm = start(graph_mode="auto" if device == "cuda" else "replay")
+    assert (backend_of(llm), llm.engine.runner.graphs.mode) == ("TritonBackend", GRAPH_MODE[device])
+    assert llm.stats.forward_passes == 0  # the check left no trace
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
+
+
+@on_each_device
+@pytest.mark.parametrize("bug", [*BUGS, crashes])
+def test_a_planted_wrong_back_end_is_caught(device, bug, start, toy, expected, monkeypatch):
+    need_triton(device)
+    plant(monkeypatch, bug)
+    cause = "no kernel image" if bug is crashes else "not close"
+    with pytest.raises(RuntimeError, match=f"'triton' failed its start-up check.*{cause}"):
+        start(attention_backend="triton")
+    with pytest.warns(UserWarning, match=f"'triton' failed its start-up check.*{cause}"):
+        llm = start()
+    assert backend_of(llm) == "TorchBackend"
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_tolerance_for_bfloat16_passes_rounding_and_catches_bugs(bug):
+    class Planted(TorchBackend):
+        def prepare(self, metadata, kv_cache):
+            return super().prepare(dataclasses.replace(metadata, **bug(metadata)), kv_cache)
+
+    spec = make_spec("cpu", torch.bfloat16, group=4, head_dim=128, kv_heads=8)
+    check_backend(TorchBackend(spec))
+    with pytest.raises(AssertionError):
+        check_backend(Planted(spec))
+
+
+@on_each_device
+def test_flashinfer_is_next_in_line(device, start, toy, monkeypatch):
+    need_triton(device)
+    need_flashinfer(device, monkeypatch)
+    plant(monkeypatch, crashes)
+    with pytest.warns(UserWarning, match="'triton' failed"):
+        llm = start(toy(head_dim=64), dtype="float16", graph_mode="off")
+    assert backend_of(llm) == "FlashInferBackend"
+
+
+@on_each_device
+def test_auto_passes_over_what_cannot_take_the_model_in_silence(device, start, toy):
+    assert backend_of(start(dtype="float64")) == "TorchBackend"
+    assert backend_of(start(toy(head_dim=8), dtype="float16")) == "TorchBackend"
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_auto_warns_of_a_broken_installation(start, monkeypatch):
+    def broken(self, spec):
+        raise OSError("libcudart.so is missing")
+
+    monkeypatch.setattr(FlashInferBackend, "__init__", broken)
+    with pytest.warns(UserWarning, match="flashinfer did not load.*libcudart"):
+        assert backend_of(start(dtype="float64", graph_mode="off")) == "TorchBackend"
+
+
+@on_each_device
+@pytest.mark.parametrize("plant_bug", [rebinding, host_counter])
+def test_a_planted_stale_graph_is_caught(device, plant_bug, start, toy, expected, monkeypatch):
+    plant_bug(monkeypatch)
+    with pytest.raises(
+        RuntimeError, match="graph_mode=.* failed its start-up check: AssertionError"
+    ):
+        start(attention_backend="torch")
+    # On a CPU, "auto" fails even sooner, for want of CUDA.
+    with pytest.warns(UserWarning, match="graph_mode='cuda' failed its start-up check"):
+        llm = start(attention_backend="torch", graph_mode="auto")
+    assert llm.engine.runner.graphs is None
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"block_size": 1, "mega_step_size": 1},
+        {"block_size": 300, "max_num_seqs": 1, "num_blocks": 1},
+        {"max_model_len": 2},
+    ],
+    ids=str,
+)
+def test_the_check_passes_at_the_limits_of_the_options(device, options, start, toy):
+    need_triton(device)
+    llm = start(toy("gpt2", max_position_embeddings=20, num_hidden_layers=1), **options)
+    assert backend_of(llm) == "TritonBackend"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"graph_mode": "cuda"}, "needs a CUDA device"),
+        ({"attention_backend": "flashinfer", "dtype": "float16"}, "'flashinfer'.*head sizes"),
+        ({"attention_backend": "flashinfer", "graph_mode": "replay"}, "cannot record"),
+    ],
+)
+def test_an_impossible_choice_is_refused_with_its_cause(options, cause, make_llm):
+    with pytest.raises(ValueError, match=cause):
+        make_llm(**options)
+
+
+def test_a_cpu_gets_plain_pytorch(make_llm):
+    llm = make_llm(dtype="auto")
+    assert (backend_of(llm), llm.engine.runner.graphs) == ("TorchBackend", None)
+
+
+def test_the_package_runs_without_triton_or_flashinfer(toy, expected):
+    code = f"""
+import sys
+sys.modules.update(triton=None, flashinfer=None)  # importing either now fails
+from tinyengine import LLM
+from tinyengine.runner import startup
+startup.is_gpu = lambda device: True
+llm = LLM({str(toy())!r}, device="cpu", graph_mode="replay")
+print([output.token_ids for output in llm.generate({PROMPTS}, max_tokens=5)])
+LLM({str(toy())!r}, device="cpu", attention_backend="triton")
+"""
+    root = Path(__file__).parents[2]
+    result = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert result.stdout.strip() == str(expected(toy(), PROMPTS, PARAMS)), result.stderr
+    assert "ValueError: attention_backend='triton' needs triton" in result.stderr

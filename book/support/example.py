@@ -1,0 +1,120 @@
+"""The book's running example: three requests, a toy model, and blocks of four tokens."""
+
+import atexit
+import contextlib
+import functools
+import io
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from support.exercises import expect
+from tinyengine import LLM, SamplingParams, output_hash, trace
+from tinyengine.config import DEFAULT_MODEL
+from tinyengine.models.toy import save_toy_model
+from tinyengine.reference import Reference
+
+PROMPTS = [
+    [11, 12, 13, 14, 15, 16],  # A
+    [21, 22, 23],  # B
+    [31, 32, 33, 34, 35, 36, 37, 38, 39],  # C
+]
+PARAMS = [
+    SamplingParams(max_tokens=17),  # one token from the prompt, then a whole window
+    SamplingParams(max_tokens=17, stop_token_ids=[44]),  # its seventh token
+    SamplingParams(max_tokens=12),
+]
+
+# Windows and prefix caching stay off until a chapter has explained them.
+TOY_OPTIONS = {
+    "device": "cpu",
+    "dtype": "float64",
+    "block_size": 4,
+    "num_blocks": 19,
+    "mega_step_size": 1,
+    "enable_prefix_caching": False,
+}
+
+Params = SamplingParams | Sequence[SamplingParams]
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """Hide download bars and library notices, which differ from one machine to the next."""
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
+@functools.cache
+def toy_folder() -> Path:
+    """A two-layer Llama with random weights and a vocabulary of 200, saved once per kernel."""
+    folder = tempfile.mkdtemp(prefix="tinyengine-toy-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with silence():
+        return save_toy_model(folder)
+
+
+def toy_llm(scheduler: Any = None, runner: Any = None, backend: Any = None, **options: Any) -> LLM:
+    """The real engine on the toy model, with your own subclass in place of any of three parts."""
+    return _plug_in(toy_folder(), scheduler, runner, backend, TOY_OPTIONS | options)
+
+
+def real_llm(scheduler: Any = None, runner: Any = None, backend: Any = None, **options: Any) -> LLM:
+    """The same for SmolLM2-135M, with the engine's own defaults. The first call downloads it."""
+    return _plug_in(DEFAULT_MODEL, scheduler, runner, backend, {"device": "cpu"} | options)
+
+
+def _plug_in(model: Any, scheduler: Any, runner: Any, backend: Any, options: dict[str, Any]) -> LLM:
+    with silence():
+        llm = LLM(model, **options)
+    engine: Any = llm.engine
+    old = engine.runner
+    if backend:
+        old.backend = backend(old.backend.spec)
+    if runner:
+        parts = (old.model, old.config, old.max_model_len, old.num_blocks, old.backend, old.graphs)
+        engine.runner = runner(*parts)
+    if scheduler:
+        engine.scheduler = scheduler(llm.config, engine.scheduler.num_blocks)
+    return llm
+
+
+def run_example(
+    llm: LLM, prompts: Any = PROMPTS, params: Params = PARAMS
+) -> tuple[list[list[int]], trace.Run]:
+    """Generate under `trace.record`. Returns each request's output tokens, and the record."""
+    with trace.record(llm) as run:
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+    return [output.token_ids for output in outputs], run
+
+
+@functools.cache
+def _reference(real: bool) -> Reference:
+    with silence():
+        return Reference(DEFAULT_MODEL) if real else Reference(toy_folder(), "float64")
+
+
+@functools.cache
+def _reference_output(prompt: tuple[int, ...], params: SamplingParams, real: bool) -> list[int]:
+    with silence():
+        return _reference(real).generate(prompt, params)
+
+
+def reference_tokens(
+    prompts: Sequence[Sequence[int]] = PROMPTS, params: Params = PARAMS, real: bool = False
+) -> list[list[int]]:
+    """What transformers generates for each prompt of token ids, on the toy or the real model."""
+    each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+    return [list(_reference_output(tuple(p), q, real)) for p, q in zip(prompts, each, strict=True)]
+
+
+def assert_reference(
+    outputs: Any, prompts: Any = PROMPTS, params: Params = PARAMS, real: bool = False
+) -> None:
+    """Raise at the first token that is not transformers'; else print the count and the hash."""
+    tokens = [list(getattr(output, "token_ids", output)) for output in outputs]
+    expect(tokens, reference_tokens(prompts, params, real), "outputs")
+    print(f"All {sum(map(len, tokens))} tokens match transformers. Hash: {output_hash(tokens)}")

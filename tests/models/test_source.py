@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,14 @@ def test_download_only_what_is_used_then_work_offline(hub, folder, monkeypatch, 
     assert_same(our_logits(REPO), theirs)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert open_checkpoint(REPO).load_tokenizer().encode("w3 w4") == [3, 4]
+
+
+def test_a_cached_model_draws_nothing_in_a_terminal(hub, capsys, monkeypatch):
+    open_checkpoint(REPO)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("tqdm.std.time", lambda: 0.0)  # so no wait is long enough for a bar
+    open_checkpoint(REPO)
+    assert capsys.readouterr().err == ""
 
 
 def test_offline_with_no_cache(hub, monkeypatch):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, errors, list_repo_files, model_info, snapshot_download
 
@@ -43,13 +44,13 @@ class HubRepo:
         self.fetch("config.json")
 
     def fetch(self, *names: str) -> None:
-        with self._explain_errors():
+        with self._explain_errors(), _one_progress_bar() as bar_class:
             snapshot = snapshot_download(
                 self.name,
                 revision=self.commit,
                 allow_patterns=list(names),
                 local_files_only=self.failure is not None,
-                tqdm_class=ProgressBar,
+                tqdm_class=bar_class,
             )
         self.folder = Path(snapshot)
         self.commit = self.folder.name
@@ -108,6 +109,27 @@ def find_source(model: str | os.PathLike[str]) -> Source:
     if isinstance(model, str) and "://" in model:
         raise ValueError(f"{model!r} is a URL; give a Hub id, written as owner/name, or a folder")
     raise FileNotFoundError(_no_folder(path))
+
+
+@contextmanager
+def _one_progress_bar() -> Iterator[type[ProgressBar]]:
+    """huggingface_hub draws three bars, even for cached files, and leaves two on the screen."""
+    bars: list[ProgressBar] = []
+
+    class FirstBarOnly(ProgressBar):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": len(bars) > 0})
+            bars.append(self)
+
+        def refresh(self, *args: Any, **options: Any) -> None:
+            if not self.disable and self.format_dict["elapsed"] >= self.delay:
+                super().refresh(*args, **options)
+
+    try:
+        yield FirstBarOnly
+    finally:
+        for bar in bars:
+            bar.close()
 
 
 def _no_folder(path: Path) -> str:

@@ -54,4 +54,5 @@ class Model(ABC):
         """A stored head is used even if the config says that it is tied, as in transformers."""
         tied = self.config.tie_word_embeddings and HEAD not in weights
         name = embedding_name if tied else HEAD
-        return Linear(weights.raw(name, self.vocab_size, self.hidden_size), None, self.dtype)
+        weight = weights.raw(name, self.vocab_size, self.hidden_size)
+        return weights.make_linear(weight, None, self.dtype)

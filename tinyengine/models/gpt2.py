@@ -44,7 +44,7 @@ class GPT2Layer:
         def linear(name: str, inputs: int, outputs: int) -> Linear:
             weight = weights.raw(f"{prefix}.{name}.weight", inputs, outputs)  # stored transposed
             bias = weights.take(f"{prefix}.{name}.bias", outputs)
-            return Linear(weight.T.contiguous(), bias, weights.dtype)
+            return weights.make_linear(weight.T.contiguous(), bias, weights.dtype)
 
         hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
         self.heads = config.n_head

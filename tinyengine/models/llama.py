@@ -53,7 +53,7 @@ class LlamaLayer:
             parts = {f"{prefix}.{block}.{name}_proj": size for name, size in outputs.items()}
             weight = torch.cat([weights.raw(f"{p}.weight", n, inputs) for p, n in parts.items()])
             biases = [weights.take(f"{p}.bias", n) for p, n in parts.items() if bias]
-            return Linear(weight, torch.cat(biases) if bias else None, model.dtype)
+            return weights.make_linear(weight, torch.cat(biases) if bias else None, model.dtype)
 
         family = config.model_type
         qkv_bias = family == "qwen2" or config.attention_bias

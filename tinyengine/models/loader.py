@@ -5,12 +5,17 @@ import torch
 from tinyengine.models.base import Model
 from tinyengine.models.checkpoint import Checkpoint
 from tinyengine.models.gpt2 import GPT2
+from tinyengine.models.linear import Linear
 from tinyengine.models.llama import Llama
 from tinyengine.models.weights import Weights
 
 
 def load_model(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, layer_ids: range | None = None
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    layer_ids: range | None = None,
+    make_linear: type[Linear] = Linear,
 ) -> Model:
     config = checkpoint.config
     family = GPT2 if config.model_type == "gpt2" else Llama
@@ -21,4 +26,5 @@ def load_model(
     family(config, dry_run, all_layers)
     dry_run.check_all_used()
     weights = Weights(checkpoint.weight_files, dtype, device)
+    weights.make_linear = make_linear
     return family(config, weights, all_layers if layer_ids is None else layer_ids)

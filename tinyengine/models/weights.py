@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tinyengine.models.files import damaged, one_line, refuse_lfs_pointer
+from tinyengine.models.linear import Linear
 from tinyengine.models.support import QUANTISED
 
 # Buffers that older versions of transformers saved beside the weights. They are recomputed here.
@@ -23,6 +24,7 @@ class Weights:
 
     def __init__(self, files: Iterable[Path], dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
+        self.make_linear = Linear  # compile=True puts a subclass here
         self.locations: dict[str, tuple[Path, str]] = {}  # our name -> file, name in the file
         for file in files:
             for key in _weight_keys(file):

@@ -12,6 +12,7 @@ from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
 from tinyengine.models.base import Model
 from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.models.compiled import load_compiled_model
 from tinyengine.models.loader import load_model
 from tinyengine.runner.graphs import StepGraphs
 from tinyengine.runner.memory import choose_num_blocks, working_memory
@@ -24,7 +25,10 @@ def load_runner(checkpoint: Checkpoint, config: EngineConfig) -> ModelRunner:
     device = choose_device(config.device)
     if config.graph_mode == "cuda" and not is_gpu(device):
         raise ValueError("graph_mode='cuda' needs a CUDA device; 'replay' runs anywhere")
-    model = load_model(checkpoint, choose_dtype(config.dtype, device), device)
+    if config.compile and config.graph_mode == "replay":
+        raise ValueError("graph_mode='replay' cannot record the kernels of compile=True")
+    load = load_compiled_model if config.compile else load_model
+    model = load(checkpoint, choose_dtype(config.dtype, device), device)
     spec = attention_spec(model, config)
     backend = choose_backend(config.attention_backend, spec, config.graph_mode)
     graphs = choose_graphs(config, model, backend, max_model_len)

@@ -1,5 +1,6 @@
 """What transformers says the tokens should be. The engine is never its own judge."""
 
+import copy
 import os
 from collections.abc import Sequence
 
@@ -27,7 +28,13 @@ class Reference:
         logging.set_verbosity_error()
         try:
             self.model = AutoModelForCausalLM.from_pretrained(
-                self.checkpoint.folder, dtype=choose_dtype(dtype, self.device), use_safetensors=True
+                self.checkpoint.folder,
+                config=copy.deepcopy(self.checkpoint.config),
+                dtype=choose_dtype(dtype, self.device),
+                # Named, so that a checkpoint cannot have a pickle or a Hub kernel loaded.
+                use_safetensors=True,
+                attn_implementation="sdpa",
+                trust_remote_code=False,
             ).to(self.device)
         finally:
             logging.set_verbosity(verbosity)

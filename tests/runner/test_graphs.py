@@ -188,6 +188,7 @@ def test_planted_bugs_pass_eagerly_and_fail_in_a_graph(
 ):
     prompts, params = random_prompts(14), SamplingParams(max_tokens=6)
     eager, graphed = engine(device, backend, "off"), engine(device, backend, mode)
+    graphed.engine.runner.kv_cache.zero_()  # a stale step may read slots that were never written
     plant(monkeypatch)
     assert ids(eager.generate(prompts, params)) == expected(toy(), prompts, params)
     assert ids(graphed.generate(prompts, params)) != expected(toy(), prompts, params)

@@ -16,7 +16,7 @@ from tinyengine.protocol import (
     Stats,
 )
 from tinyengine.scheduler.block_pool import BlockPool
-from tinyengine.scheduler.drafts import NgramProposer
+from tinyengine.scheduler.drafts import NGRAM, NgramProposer
 from tinyengine.scheduler.request import Request, RequestUpdate
 
 Shares = dict[Request, int]  # how many of its own tokens each request runs in a plan
@@ -163,19 +163,25 @@ class Scheduler:
 
     def _propose_drafts(self, shares: Shares) -> Drafts:
         """Spend what is left of the budget and the pool on guesses. They never preempt."""
-        drafts: Drafts = {}
-        budget = self.config.token_budget - sum(shares.values())
+        config = self.config
+        # Alone, a request checks a guess almost for free. In a batch, it needs better evidence.
+        min_match = min(len(shares), NGRAM)
+        guesses: Drafts = {}
         for request in filter(_is_decoding, shares):
-            room = (len(request.block_ids) + self.pool.num_free) * self.config.block_size
-            limit = min(
-                self.config.num_speculative_tokens,
-                budget,
-                room - request.num_tokens,
-                request.num_tokens_left - 1,  # checking n drafts can yield n + 1 tokens
-            )
-            if limit <= 0:
-                continue
-            if guess := self.proposers[request.request_id].propose(request.token_ids, limit):
+            # Checking n drafts can yield n + 1 tokens.
+            if limit := min(config.num_speculative_tokens, request.num_tokens_left - 1):
+                proposer = self.proposers[request.request_id]
+                guesses[request] = proposer.propose(request.token_ids, limit, min_match)
+        has_windows = config.mega_step_size > 1 and config.pipeline_parallel_size == 1
+        too_few = 2 * sum(map(bool, guesses.values())) < len(shares)
+        if too_few and has_windows and all(map(_is_decoding, shares)):
+            return {}  # a few requests' guesses are not worth everybody's window
+
+        drafts: Drafts = {}
+        budget = config.token_budget - sum(shares.values())
+        for request, guess in guesses.items():
+            room = (len(request.block_ids) + self.pool.num_free) * config.block_size
+            if guess := guess[: min(budget, room - request.num_tokens)]:
                 self.pool.grow(request, request.num_tokens + len(guess))
                 drafts[request] = guess
                 budget -= len(guess)

@@ -3,8 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+NBVAL := --nbval --nbval-current-env --nbval-cell-timeout 600 --nbval-sanitize-with book/sanitize.cfg
 
-.PHONY: demo book test test-offline lint site
+# Notebook kernels are started as plain `python`.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo book rebuild-book site test test-offline lint
 
 demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
@@ -12,8 +16,17 @@ demo: .venv/.engine
 book: .venv/.book
 	$(BIN)/jupyter lab book/00_tour.ipynb
 
-test: lint
+# Run the notebooks again and store their outputs: all of them, or CHAPTERS="03 07".
+rebuild-book: .venv/.book
+	$(BIN)/python book/rebuild.py $(CHAPTERS)
+
+site: .venv/.book
+	$(BIN)/sphinx-build --fail-on-warning --quiet --doctree-dir build/doctrees book site
+	@echo "Open site/index.html"
+
+test: lint site
 	$(PYTEST) tests tinyengine --doctest-modules
+	$(PYTEST) --dist loadfile $(NBVAL) book/*.ipynb
 
 # The tests that need no model from the Hub.
 test-offline: lint

@@ -1,48 +1,47 @@
 """Turn tokens into text as they arrive, and find stop strings in it."""
 
+import codecs
+import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
-INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # how the first bytes of a character decode
-CONTEXT = 8  # tokens kept, so that a token costs the same however long the text is
+# Byte-level BPE spells each byte as a visible character: its own, or else one from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
 
 
 class Detokenizer:
-    """A token cannot be decoded alone: its leading space depends on what came before, and it
-    may hold only part of a character. So this decodes the last few, and takes what is new.
+    """A token may hold only part of a character, so tokens become bytes, and bytes become text.
+
+    A token costs the same however long the text is. Bytes that form no character give U+FFFD.
     """
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
         self.tokenizer = tokenizer
         self.stop = stop
         self.stopped = False
-        self.recent = list(prompt)
-        self.num_taken = len(self._shorten())  # characters of `recent` that are not new
         self.held = ""  # text that may yet turn out to start a stop string
         self.num_to_hold = max(map(len, stop), default=1) - 1
 
+        # The prompt can end up to three bytes into a character, which the output then completes.
+        backwards = (token_bytes(tokenizer, token) for token in reversed(prompt))
+        tail = list(islice(filter(None, backwards), 3))
+        self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.utf8.decode(b"".join(reversed(tail)))
+        self.at_start = not tail
+
     def add(self, token: int) -> str:
         """Return the text that this token makes final. Sets `stopped` at a stop string."""
-        self.recent.append(token)
-        text = self._decode(self.recent)
-        if len(text) == self.num_taken and text == self._decode(self.recent[:-1]) != "":
-            self.recent.pop()  # a special token adds nothing, and must not displace the context
-            return ""
-        complete = len(text.rstrip(INCOMPLETE))
-        overdue = len(self.recent) > 8 * CONTEXT
-        if overdue:  # those are invalid bytes: a character has four at most
-            complete = max(complete, len(text) - 3)
-        new = text[self.num_taken : complete]
-        self.num_taken += len(new)
-        if overdue or (complete == len(text) and len(self.recent) > 2 * CONTEXT):
-            self.num_taken += len(self._shorten()) - len(text)
-        return self._release(new, self.num_to_hold)
+        data = token_bytes(self.tokenizer, token)
+        if data and self.at_start:
+            data, self.at_start = token_bytes(self.tokenizer, token, at_start=True), False
+        return self._release(self.utf8.decode(data), self.num_to_hold)
 
     def flush(self) -> str:
         """Return what was held back, now that no token will follow."""
-        if self.stopped:
-            return ""
-        return self._release(self._decode(self.recent)[self.num_taken :], 0)
+        return "" if self.stopped else self._release(self.utf8.decode(b"", final=True), 0)
 
     def _release(self, new: str, num_to_hold: int) -> str:
         text = self.held + new
@@ -53,17 +52,17 @@ class Detokenizer:
         self.held = text[cut:]
         return text[:cut]
 
-    def _shorten(self) -> str:
-        """Drop old tokens, cutting between characters if possible. Returns the text of the rest."""
-        for length in range(CONTEXT, CONTEXT + 4):
-            text = self._decode(self.recent[-length:])
-            if not text.startswith(INCOMPLETE):
-                break
-        self.recent = self.recent[-length:]
-        return text
 
-    def _decode(self, token_ids: list[int]) -> str:
-        text: str = self.tokenizer.decode(
-            token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text
+def token_bytes(tokenizer: Any, token: int, at_start: bool = False) -> bytes:
+    """What a token adds to a text. A special token adds nothing."""
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    text: str = tokenizer.decode([token], **options)
+    if "\N{REPLACEMENT CHARACTER}" in text:  # part of a character: read the bytes off its name
+        name = tokenizer.convert_ids_to_tokens(token)
+        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):  # SentencePiece's byte fallback
+            return bytes.fromhex(name[3:5])
+        if all(char in BYTE_OF for char in name):
+            return bytes(BYTE_OF[char] for char in name)
+    if not at_start:  # SentencePiece drops the space that starts a text, but a second copy has it
+        text = tokenizer.decode([token, token], **options)[len(text) :]
+    return text.encode()

@@ -86,7 +86,7 @@ class EngineConfig:
             if type(value).__module__ == "torch":  # a torch.device or a torch.dtype
                 object.__setattr__(self, name, str(value).removeprefix("torch."))
         check_type("device", self.device, str)
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+        if not re.fullmatch(r"auto|cpu|cuda(:[1-9]?[0-9])?", self.device):
             raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         for name, choices in CHOICES.items():
             value = getattr(self, name)
@@ -132,7 +132,7 @@ def check_option_names(names: Iterable[str], known: Sequence[str]) -> None:
 
 def check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a {kind.__name__}, not {reprlib.repr(value)}")
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float = 2**63 - 1) -> Any:
@@ -158,7 +158,8 @@ def _check_field(
 def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:
     if values is None:
         return ()
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+    is_flat = hasattr(values, "__len__") and getattr(values, "ndim", 1) == 1
+    if not is_flat or isinstance(values, str | bytes | Mapping):
         raise TypeError(f"{name} must be a list, not {type(values).__name__}")
     check_number(f"the number of entries in {name}", len(values), int, 0, MAX_STOPS)
     return tuple(values.tolist() if hasattr(values, "tolist") else values)

@@ -35,20 +35,27 @@ class Dispatcher:
                 yield generation, True
         finally:
             self._abandoned.extend(generation.request.request_id for generation in generations)
-            # The garbage collector can close a stream in the middle of this thread's own turn.
-            # Waiting would then deadlock, so that clean-up is left to the next turn.
-            if not self._lock.locked() and not self.closed:
-                self._take_turn(lambda: None)
+            self._tidy()
 
     def close(self) -> None:
         with self._lock:
             if not self.closed:
                 self.closed = True
+                self._live.clear()
                 self.engine.close()
 
     def check_open(self) -> None:
         if self.closed:
             raise RuntimeError("this LLM has been closed; make a new one")
+
+    def _tidy(self) -> None:
+        """Free what ended calls left behind, unless a turn is under way.
+
+        The garbage collector can close a stream in the middle of this thread's own turn, and
+        waiting would then deadlock. Whoever has the turn tidies up later.
+        """
+        while (self._abandoned or self._cut_short) and not (self._lock.locked() or self.closed):
+            self._take_turn(lambda: None)
 
     def _take_turn(self, action: Callable[[], None]) -> None:
         with self._lock:

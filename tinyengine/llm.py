@@ -1,7 +1,9 @@
 """Text in, text out."""
 
+import ctypes
 import itertools
 import os
+import platform
 import secrets
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -12,6 +14,7 @@ from tinyengine.completion import Completion, Generation
 from tinyengine.config import (
     DEFAULT_MODEL,
     ENGINE_OPTIONS,
+    MAX_STOPS,
     SAMPLING_OPTIONS,
     EngineConfig,
     SamplingParams,
@@ -86,6 +89,8 @@ class LLM:
     def close(self) -> None:
         """Release the weights, the KV cache and any workers."""
         self._dispatcher.close()
+        if platform.libc_ver()[0] == "glibc":  # it keeps freed memory until it is asked for it
+            ctypes.CDLL(None).malloc_trim(0)
 
     def __enter__(self) -> Self:
         return self
@@ -104,9 +109,10 @@ class LLM:
             try:
                 generations.append(self._new_generation(encode(items[index]), one, name))
             except (TypeError, ValueError) as error:
-                if len(items) > 1:
-                    error.args = (f"{name}: {error}",)
-                raise
+                if len(items) == 1:
+                    raise
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{name}: {error}") from error.__cause__
         return generations
 
     def _new_generation(self, prompt: list[int], params: SamplingParams, name: str) -> Generation:
@@ -118,11 +124,14 @@ class LLM:
             raise ValueError("stop strings need a tokenizer; use stop_token_ids with this model")
         # From here on nothing is implicit, so a request's tokens follow from its params alone.
         eos_token_ids = () if params.ignore_eos else self.checkpoint.eos_token_ids
+        stops = {*params.stop_token_ids, *(t for t in eos_token_ids if 0 <= t < vocab_size)}
+        counted = "the number of stop_token_ids, with the model's end-of-sequence ids,"
+        check_number(counted, len(stops), int, 0, MAX_STOPS)
         params = replace(
             params,
             max_tokens=min(params.max_tokens, self.max_model_len - len(prompt)),
             seed=secrets.randbits(63) if params.seed is None else params.seed,
-            stop_token_ids=(*params.stop_token_ids, *eos_token_ids),
+            stop_token_ids=sorted(stops),
         )
         request = Request(next(self._request_ids), prompt, params)
         self.engine.scheduler.check_fits(request)
@@ -134,7 +143,9 @@ class LLM:
         """Yield the completions in order, each as soon as it and those before it are done."""
         check_type("use_tqdm", use_tqdm, bool)
         total = sum(generation.request.params.max_tokens for generation in generations)
-        with ProgressBar(total=total, unit="token", desc="Generating", disable=not use_tqdm) as bar:
+        # An early stop counts as all of its max_tokens, so a count or a rate would mislead.
+        layout = "Generating {percentage:3.0f}%|{bar}| {elapsed}"
+        with ProgressBar(total=total, bar_format=layout, disable=not use_tqdm) as bar:
             for generation in generations:
                 generation.on_progress = bar.update
             with closing(self._dispatcher.run(generations)) as steps:
@@ -165,7 +176,7 @@ def _params_for_each(params: Params, options: dict[str, Any], count: int) -> lis
     check_option_names(options, SAMPLING_OPTIONS)
     if params is None or isinstance(params, SamplingParams):
         return [replace(params or SamplingParams(), **options)] * count
-    if not isinstance(params, list | tuple) or not all(type(p) is SamplingParams for p in params):
+    if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
         raise TypeError("params must be a SamplingParams, or a list with one for each prompt")
     if len(params) != count:
         raise ValueError(f"there are {len(params)} SamplingParams for {count} prompts")

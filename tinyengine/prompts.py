@@ -1,28 +1,33 @@
 """Turn whatever a caller passes as prompts or conversations into checked lists of token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import partial
+from itertools import islice
+from numbers import Number
 from typing import Any
 
 from jinja2 import TemplateError
 
 from tinyengine.config import check_number
 
-MAX_PROMPT_CHARS = 1_000_000  # about a second of tokenising; longer contexts get 8 for each token
+MAX_PROMPT_CHARS = 1_000_000  # or 8 for each token of the context, if that is more
+PIECE_CHARS = 20_000  # a few hundredths of a second of tokenising
+MAX_ITERATOR_ITEMS = 1_000_000  # an iterator may never end
 
 
 def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts as a list, and whether the caller gave one alone and not a batch."""
-    if isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1 and _holds_ids(prompts):
+    if isinstance(prompts, str) or _holds_ids(prompts):
         return [prompts], True
-    _check_ordered("prompts", prompts)
-    items = prompts if isinstance(prompts, Sequence) else list(prompts)
-    return ([items], True) if _holds_ids(items) else (list(items), False)
+    items = _as_list("prompts", prompts, "text, token ids or a list of either")
+    for index, item in enumerate(items):
+        _check_prompt_type(f"prompt {index}", item)
+    return items, False
 
 
 def split_conversations(messages: Any) -> tuple[list[Any], bool]:
     """The conversations as a list, and whether the caller gave one alone and not a batch."""
-    _check_ordered("messages", messages)
-    items = list(messages)
+    items = _as_list("messages", messages)
     return ([items], True) if items and isinstance(items[0], Mapping) else (items, False)
 
 
@@ -34,21 +39,22 @@ class PromptEncoder:
 
     def encode(self, prompt: Any) -> list[int]:
         """`prompt` is text or token ids."""
+        _check_prompt_type("a prompt", prompt)
         if isinstance(prompt, str):
-            return self._check_ids(self._tokenize(prompt, add_special_tokens=True))
-        _check_ordered("a prompt", prompt)
+            prompt = self._tokenize(prompt, add_special_tokens=True)
         return self._check_ids(prompt)
 
     def encode_chat(self, messages: Any) -> list[int]:
-        _check_ordered("a conversation", messages)
-        messages = list(messages)
+        messages = _as_list("a conversation", messages)
         if not messages:
             raise ValueError("the conversation is empty")
+        num_chars = 0
         for message in messages:
             fields = message if isinstance(message, Mapping) else {}
             if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
                 raise TypeError("each message must be a dict with a 'role' and a 'content' string")
-        self._check_size(sum(len(message["content"]) for message in messages))
+            num_chars += len(message["role"]) + len(message["content"])
+            self._check_size(num_chars)
         if not getattr(self.tokenizer, "chat_template", None):
             raise ValueError("this model has no chat template; give it a plain prompt instead")
         try:
@@ -68,9 +74,20 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"character {error.start} is a lone surrogate, not text") from None
-        ids: list[int] = self.tokenizer.encode(
-            text, add_special_tokens=add_special_tokens, verbose=False
+        encode = partial(
+            self.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False
         )
+        # A million emoji take seconds and a gigabyte, so a long text is first counted in pieces.
+        # Cutting it can add a few tokens, which is why only a clear excess is refused here.
+        count = 0
+        for end in range(PIECE_CHARS, len(text), PIECE_CHARS):
+            count += len(encode(text[end - PIECE_CHARS : end]))
+            if count > 2 * self.max_model_len:
+                raise ValueError(
+                    f"the prompt's first {end:,} characters are already about {count:,} tokens, "
+                    f"and max_model_len={self.max_model_len}"
+                )
+        ids: list[int] = encode(text)
         return ids
 
     def _check_size(self, num_chars: int) -> None:
@@ -82,7 +99,6 @@ class PromptEncoder:
             )
 
     def _check_ids(self, ids: Any) -> list[int]:
-        ids = ids if hasattr(ids, "__len__") else list(ids)
         if len(ids) == 0:
             raise ValueError("the prompt is empty; the model needs at least one token")
         if len(ids) >= self.max_model_len:
@@ -99,13 +115,40 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _holds_ids(items: Any) -> bool:
-    return len(items) > 0 and isinstance(_plain(items[0]), int | float)
+def _is_sequence(value: Any) -> bool:
+    """Whether it is flat and has an order and a length: a list, a tuple, a 1-D array."""
+    if isinstance(value, str | bytes | bytearray | memoryview):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", None) == 1
 
 
-def _check_ordered(name: str, value: Any) -> None:
-    """Mappings, sets and bytes can be iterated, but never give what the caller meant."""
+def _holds_ids(value: Any) -> bool:
+    if not _is_sequence(value) or len(value) == 0:
+        return False
+    first = value[0] if isinstance(value, Sequence) else _plain(value[:1])[0]
+    return not _is_sequence(first) and isinstance(_plain(first), Number)
+
+
+def _check_prompt_type(name: str, value: Any) -> None:
+    if not isinstance(value, str) and not _is_sequence(value):
+        raise TypeError(f"{name} must be text or a flat list of token ids, not {_describe(value)}")
+
+
+def _as_list(name: str, value: Any, wanted: str = "a list of messages") -> list[Any]:
+    # Mappings, sets and bytes can be iterated, but never give what the caller meant.
     wrong = isinstance(value, str | bytes | bytearray | memoryview | Mapping | Set)
     if wrong or not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0:
-        hint = "; pass its input_ids" if isinstance(value, Mapping) and "input_ids" in value else ""
-        raise TypeError(f"{name} cannot be of type {type(value).__name__}{hint}")
+        raise TypeError(f"{name} must be {wanted}, not {_describe(value)}")
+    if hasattr(value, "__len__"):
+        return list(value)
+    items = list(islice(value, MAX_ITERATOR_ITEMS + 1))
+    if len(items) > MAX_ITERATOR_ITEMS:
+        raise ValueError(f"{name} is an iterator of more than {MAX_ITERATOR_ITEMS:,} items")
+    return items
+
+
+def _describe(value: Any) -> str:
+    kind = type(value).__name__
+    if isinstance(value, Mapping) and "input_ids" in value:
+        return f"{kind}; pass its input_ids"
+    return f"a {value.ndim}-D {kind}" if hasattr(value, "ndim") else kind

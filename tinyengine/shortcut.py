@@ -12,8 +12,10 @@ from tinyengine.config import (
     EngineConfig,
     SamplingParams,
     check_option_names,
+    check_type,
 )
 from tinyengine.llm import LLM
+from tinyengine.prompts import split_prompts
 
 _lock = threading.RLock()
 _last: tuple[tuple[object, EngineConfig], LLM] | None = None
@@ -25,16 +27,19 @@ def generate(prompts: Any, *, model: str | os.PathLike[str] = DEFAULT_MODEL, **o
     The engine is kept for the next call with the same model and engine options.
     """
     global _last
+    # Whatever can be checked without a model is checked before one is loaded.
+    items, alone = split_prompts(prompts)
     use_tqdm = options.pop("use_tqdm", True)
+    check_type("use_tqdm", use_tqdm, bool)
     check_option_names(options, ENGINE_OPTIONS + SAMPLING_OPTIONS)
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
-    params = SamplingParams(**options)  # before a model is loaded for nothing
+    params = SamplingParams(**options)
     key = (_identify(model), EngineConfig(**engine_options))
     with _lock:
         if _last is None or _last[0] != key:
             release()  # first, so that two models never have to fit at once
             _last = key, LLM(model, **engine_options)
-        return _last[1].generate(prompts, params, use_tqdm=use_tqdm)
+        return _last[1].generate(items[0] if alone else items, params, use_tqdm=use_tqdm)
 
 
 def release() -> None:

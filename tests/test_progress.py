@@ -1,0 +1,67 @@
+"""The bar in a terminal, in a pipe and in Jupyter."""
+
+import io
+import os
+import sys
+
+import pytest
+
+from tinyengine.progress import ProgressBar
+
+
+@pytest.fixture
+def slow_llm(make_llm, monkeypatch):
+    """An LLM whose bar believes that each step took two seconds."""
+    llm = make_llm(mega_step_size=2)
+    monkeypatch.setattr("tqdm.std.time", lambda: 2.0 * llm.stats.scheduler_calls)
+    return llm
+
+
+@pytest.mark.parametrize("use_tqdm", [True, False])
+def test_in_a_terminal(slow_llm, monkeypatch, use_tqdm):
+    termios = pytest.importorskip("termios")
+    screen, device = os.openpty()
+    termios.tcsetwinsize(device, (24, 80))
+    with os.fdopen(device, "w") as terminal, os.fdopen(screen, "rb", buffering=0) as reader:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", terminal)
+            slow_llm.generate([1], max_tokens=5, use_tqdm=use_tqdm)
+        print("end", end="", file=terminal, flush=True)
+        shown = b""
+        while not shown.endswith(b"end"):
+            shown += reader.read(4096)
+    if use_tqdm:
+        *frames, last, _ = shown.decode().split("\r")
+        assert [frame[:15] for frame in frames if frame.strip()] == [
+            f"Generating {percent:3}%" for percent in (40, 80, 100)
+        ]
+        assert last.isspace()  # it wipes itself
+    else:
+        assert shown == b"end"
+
+
+@pytest.mark.parametrize("stderr", [io.StringIO(), None])
+def test_in_a_pipe(slow_llm, monkeypatch, stderr):
+    monkeypatch.setattr(sys, "stderr", stderr)
+    monkeypatch.setitem(sys.modules, "ipykernel", sys.modules.get("ipykernel", io))  # only imported
+    assert len(slow_llm.generate([1], max_tokens=5).token_ids) == 5
+    assert stderr is None or stderr.getvalue() == ""
+    assert ProgressBar(total=1).disable
+
+
+def test_in_jupyter():
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    pytest.importorskip("ipywidgets")
+    sources = [
+        # The module alone, as importing the package would import torch.
+        f"import runpy; Bar = runpy.run_path({sys.modules[ProgressBar.__module__].__file__!r})"
+        "['ProgressBar']",
+        "with Bar(total=2) as quick: quick.update(2)",
+        "import time\nwith Bar(total=2) as slow: time.sleep(1.1); slow.update(1)",
+        "from ipywidgets.widgets.widget import _instances; assert not _instances, _instances",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(s) for s in sources])
+    nbclient.NotebookClient(notebook, kernel_name="python3", timeout=60).execute()
+    _, quick, slow, _ = (cell.outputs for cell in notebook.cells)
+    assert quick == []
+    assert ["application/vnd.jupyter.widget-view+json" in out.data for out in slow] == [True]

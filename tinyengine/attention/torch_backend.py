@@ -89,5 +89,8 @@ def _attend_group(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> 
         # The heads that share a key head pose as its queries, so each key is read only once.
         q = q.unflatten(1, (k.shape[1], -1))  # [G, kv_heads, heads per kv head, head_dim]
         return F.scaled_dot_product_attention(q, k, v, group.mask).flatten(1, 2)
-    out = F.scaled_dot_product_attention(by_head(q), k, v, group.mask, enable_gqa=True)
+    # A whole prompt needs no mask. Told that it is causal, the kernel skips half of the work.
+    whole = query_len == k.shape[2]
+    mask = None if whole else group.mask
+    out = F.scaled_dot_product_attention(by_head(q), k, v, mask, is_causal=whole, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1)

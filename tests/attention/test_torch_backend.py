@@ -25,8 +25,9 @@ def test_one_pass(group, block_size, computed, query_lens):
     PagedCase(spec, computed, query_lens).check(TorchBackend(spec))
 
 
-def test_a_window_that_crosses_block_edges():
-    spec = make_spec("cpu", torch.float32)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_window_that_crosses_block_edges(dtype):
+    spec = make_spec("cpu", dtype)
     PagedCase(spec, [200, 15, 0], [1, 1, 1], steps=18).check_window(TorchBackend(spec), 18)
 
 

@@ -18,7 +18,7 @@ class Group:
     """G neighbouring requests with Q new tokens each, padded to K keys and run as one batch."""
 
     tokens: slice  # their G * Q tokens in the flat batch
-    slots: Tensor  # [G * K]
+    entries: Tensor  # [G, kv_heads, K] where each key is, in a cache of [slots * kv_heads]
     mask: Tensor  # [G, 1, Q, K] 0 where a query may look, -inf elsewhere
 
 
@@ -49,13 +49,15 @@ class TorchBackend(AttentionBackend):
         # mask does not stop that: 0 * NaN is NaN.
         written = torch.minimum(key_positions, metadata.seq_lens[row_ids] - 1)  # [G, K]
         slots = find_slots(metadata.block_table, row_ids, written, metadata.block_size)
+        kv_heads = self.spec.num_kv_heads
+        entries = slots[:, None] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
 
         # The new tokens are the last Q of seq_lens, and each sees the keys up to its own.
         from_end = torch.arange(-metadata.query_lens[rows.start], 0, device=device)  # [Q]
         last_visible = metadata.seq_lens[row_ids] + from_end  # [G, Q]
         hidden = key_positions > last_visible[:, None, :, None]
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-        return Group(tokens, slots.flatten(), mask)
+        return Group(tokens, entries, mask)
 
 
 def group_rows(metadata: AttentionMetadata) -> Iterator[range]:
@@ -78,19 +80,23 @@ def group_rows(metadata: AttentionMetadata) -> Iterator[range]:
 
 
 def _attend_group(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    num_requests, _, query_len, _ = group.mask.shape
+    num_requests, kv_heads, num_keys = group.entries.shape
+    query = query[group.tokens]  # [G * Q, heads, head_dim]
 
-    def by_head(flat: Tensor) -> Tensor:  # [G * n, heads, head_dim] -> [G, heads, n, head_dim]
-        return flat.unflatten(0, (num_requests, -1)).transpose(1, 2)
+    def gather(cache: Tensor) -> Tensor:  # -> [G, kv_heads, K, head_dim]
+        return F.embedding(group.entries, cache.flatten(0, 1))
 
-    k, v = by_head(keys.index_select(0, group.slots)), by_head(values.index_select(0, group.slots))
-    q = query[group.tokens]
-    if query_len == 1:
-        # The heads that share a key head pose as its queries, so each key is read only once.
-        q = q.unflatten(1, (k.shape[1], -1))  # [G, kv_heads, heads per kv head, head_dim]
-        return F.scaled_dot_product_attention(q, k, v, group.mask).flatten(1, 2)
+    if len(query) == num_requests:
+        # Decoding. The heads that share a key head pose as its queries, so each key is read once.
+        # For so few queries, two plain products beat the fused kernel on a CPU.
+        wide = torch.promote_types(query.dtype, torch.float32)
+        q = query.unflatten(1, (kv_heads, -1)).to(wide)  # [G, kv_heads, sharing heads, head_dim]
+        scores = torch.add(group.mask, q @ gather(keys).to(wide).mT, alpha=q.shape[-1] ** -0.5)
+        return (scores.softmax(dim=-1).to(query.dtype) @ gather(values)).flatten(1, 2)
+
+    q = query.unflatten(0, (num_requests, -1)).transpose(1, 2)  # [G, heads, Q, head_dim]
     # A whole prompt needs no mask. Told that it is causal, the kernel skips half of the work.
-    whole = query_len == k.shape[2]
-    mask = None if whole else group.mask
-    out = F.scaled_dot_product_attention(by_head(q), k, v, mask, is_causal=whole, enable_gqa=True)
+    whole = q.shape[2] == num_keys
+    k, v, mask = gather(keys), gather(values), None if whole else group.mask
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=whole, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1)

@@ -30,7 +30,9 @@ class CompilableLinear(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             return super().__call__(x)
-        y = (x[:, None, :] * self.weight.to(x.dtype)).sum(dim=-1)
+        # The four parts fuse into one loop, whose four sums do not have to wait for each other.
+        parts = [(x[:, None] * part.to(x.dtype)).sum(dim=-1) for part in self.weight.chunk(4)]
+        y = torch.cat(parts, dim=1)
         return y if self.bias is None else y + self.bias
 
 
@@ -53,7 +55,8 @@ def load_compiled_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torc
 
 
 def _compile_for_one_row(method: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(method, dynamic=False)
+    # Without the option, a norm is worked out again for every row of the weights that follow it.
+    compiled = torch.compile(method, dynamic=False, options={"realize_reads_threshold": 1})
     return lambda hidden, *rest: (compiled if len(hidden) == 1 else method)(hidden, *rest)
 
 

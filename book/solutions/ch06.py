@@ -1,0 +1,52 @@
+"""Solutions for chapter 6. Each `_wrong` is a plausible mistake that its checker must catch."""
+
+import torch
+
+from tinyengine.runner.graphs import Recording
+
+step_times = (
+    300 + 600 * 10 + 2,  # the device keeps up, so only the last kernel adds to the time
+    300 + 10 + 600 * 2,  # one launch, then the kernels back to back
+)
+
+step_times_wrong = (300 + 600 * (10 + 2), 300 + 10 + 600 * 2)
+
+
+def graphed(function):
+    graphs = {}
+
+    def fast(x):
+        if x.shape not in graphs:
+            static = x.clone()  # or later calls would write into the first caller's tensor
+            with Recording() as recording:
+                result = function(static)
+            graphs[x.shape] = static, recording, result
+        static, recording, result = graphs[x.shape]
+        static.copy_(x)
+        recording.replay()
+        return result.clone()  # or the next replay would change it in the caller's hands
+
+    return fast
+
+
+def graphed_wrong(function):
+    """Hands out the recording's own output tensor."""
+    kept = {}
+
+    def fast(x):
+        return kept.setdefault(x.shape, x.clone()).copy_(inner(x))
+
+    inner = graphed(function)
+    return fast
+
+
+def next_slots(table, positions):
+    # tolist() took the block numbers out to Python, and they came back as constants.
+    blocks = table[torch.arange(len(table)), positions // 4]
+    return blocks * 4 + positions % 4
+
+
+def next_slots_wrong(table, positions):
+    """Reads the table with an op, but still works out the columns in Python."""
+    blocks = table[torch.arange(len(table)), [p // 4 for p in positions.tolist()]]
+    return blocks * 4 + positions % 4

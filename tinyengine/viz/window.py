@@ -28,6 +28,7 @@ class Row:
     start: int  # its position when the window began
     block_ids: list[int]
     sampled: list[int | None]  # up to and including this step
+    written: list[int]  # the slots that it wrote in those steps
     before: dict[str, int]
     after: dict[str, int]
     rebuilt: dict[str, int] | None  # None once it has ended: a rebuild would leave it out
@@ -96,6 +97,7 @@ def _rows(run: Run, index: int, number: int) -> list[Row]:
                 start=entry.num_computed_tokens,
                 block_ids=block_ids,
                 sampled=[f.sampled[row] for f in step.forwards[:number] if f.sampled],
+                written=[f.slot_mapping[row] for f in step.forwards[:number]],
                 before=values(forward, row),
                 after=values(forward.after, row),
                 rebuilt=rebuilt,
@@ -224,6 +226,8 @@ def _draw_cache(ax: Any, top: float, rows: list[Row], block_size: int) -> None:
                 slot = block * block_size + offset
                 position = (row.start // block_size + index) * block_size + offset
                 kind = "light" if position <= row.before["positions"] else "empty"
+                if kind == "light" and position >= row.start and slot not in row.written:
+                    kind = "alert"  # attention reads it, but the write went somewhere else
                 kind = "solid" if slot == written else "outline" if slot == following else kind
                 text = slot if width >= 0.8 else ""
                 cell(ax, x + offset * width, at, text, kind, base, width, 7.5)
@@ -237,9 +241,12 @@ def _draw_cache(ax: Any, top: float, rows: list[Row], block_size: int) -> None:
             arrow = {"arrowstyle": "-|>", "color": INK, "connectionstyle": bend}
             ax.annotate("", *ends, arrowprops=arrow | {"shrinkA": 0, "shrinkB": 0})
         note = "differs from the rebuild" if row.wrong else _describe(row, block_size)
-        _text(ax, scratch + 2, at, note, size=8.5, color=ALERT if row.wrong else INK)
+        strays = written // block_size not in (*row.block_ids, SCRATCH_BLOCK)
+        note = f"wrote to slot {written}: not its own" if strays else note
+        _text(ax, scratch + 2, at, note, size=8.5, color=ALERT if row.wrong or strays else INK)
     key = {"light": "written earlier", "solid": "written now", "outline": "next"}
-    for index, (kind, label) in enumerate((key | {"empty": "reserved"}).items()):
+    key |= {"empty": "reserved"} | ({"alert": "missed"} if any(row.wrong for row in rows) else {})
+    for index, (kind, label) in enumerate(key.items()):
         x, at = LEFT + 5 * index, top + 1.75 + 1.85 * len(rows)
         cell(ax, x, at, kind=kind)
         _text(ax, x + 0.7, at, label)

@@ -7,8 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from tinyengine.models.loader import load_model
 
 msgspec = pytest.importorskip("msgspec")
 
-from tinyengine.pipeline import job, messages, stage  # noqa: E402
+from tinyengine.pipeline import job, messages, rendezvous, stage, worker  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 PROMPTS = random_prompts(30, 4)
@@ -149,18 +150,51 @@ def test_what_stages_cannot_do_is_refused_before_any_starts(make_llm, spawned, o
     assert not spawned
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_job_is_enough_to_load_one_stage_and_no_more(toy, family):
-    checkpoint = open_checkpoint(toy(family, num_hidden_layers=4))
-    numbers = ("stage", "local_stage", "num_local_stages", "num_threads", "parent_pid")
+def make_job(folder, index=0, store_file=None, **options):
+    """A job as a worker gets it, from over the wire."""
+    checkpoint = open_checkpoint(folder)
     sent = job.Job(
-        **dict.fromkeys(numbers, 1),
-        store_file=None,
-        config=EngineConfig(),
+        stage=index,
+        **dict.fromkeys(("local_stage", "num_local_stages", "num_threads", "parent_pid"), 1),
+        store_file=store_file,
+        config=EngineConfig(pipeline_parallel_size=2, device="cpu", **options),
         model_config=job.plain_config(checkpoint.config),
         weight_files=[str(file) for file in checkpoint.weight_files],
     )
-    received = msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=job.Job).checkpoint()
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=job.Job)
+
+
+@pytest.fixture
+def start_in_threads(toy, tmp_path):
+    """Start two stages with options of their own, as two machines would, and give their runners."""
+
+    def one(index, options):
+        file = str(tmp_path / "store")
+        meeting = rendezvous.Rendezvous(file, 2)
+        try:
+            return worker.start(make_job(toy(), index, file, **options), meeting)[0]
+        except ValueError as error:
+            meeting.fail(messages.Failure.of(error, index))
+            raise
+
+    with patch.object(worker, "Ring"), ThreadPoolExecutor(2) as pool:
+        yield lambda *options: list(pool.map(one, range(2), options))
+
+
+def test_the_stage_with_least_room_decides_num_blocks(start_in_threads):
+    with patch.object(worker, "choose_num_blocks", side_effect=[90, 40]):
+        runners = start_in_threads({}, {})
+    assert [(runner.num_blocks, len(runner.kv_cache)) for runner in runners] == [(40, 1)] * 2
+
+
+def test_stages_with_different_options_do_not_start(start_in_threads):
+    with pytest.raises(ValueError, match="stage 1 .*block_size is 8 here, but 16 on stage 0"):
+        start_in_threads({}, {"block_size": 8})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_job_is_enough_to_load_one_stage_and_no_more(toy, family):
+    received = make_job(toy(family, num_hidden_layers=4)).checkpoint()
     models = [
         load_model(received, torch.float64, torch.device("cpu"), layer_ids)
         for layer_ids in stage.split_layers(4, 3)

@@ -81,8 +81,9 @@ class Workers:
                 self.processes[wait_for].wait(2)
         for stage, process in self.processes.items():
             if code := process.poll():
-                how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"code {code}"
-                return Failure(0, stage, how, "its process has ended")
+                if code < 0:
+                    return Failure.death(stage, f"signal {-code} ({signal.strsignal(-code)})")
+                return Failure.death(stage, f"exit code {code}; see its output on stderr")
         return None
 
     def report_death(self) -> None:
@@ -90,11 +91,13 @@ class Workers:
         if failure := self.find_death():
             self.rendezvous.fail(failure)
 
-    def serve(self) -> int:
-        """Wait until the workers are done, and return an exit code."""
-        failed = any(process.wait() for process in self.processes.values())
-        self.report_death()
-        return int(failed)
+    def wait(self) -> None:
+        """Under torchrun, this is all that the ranks after the first have to do."""
+        for process in self.processes.values():
+            process.wait()
+        if failure := self.find_death():
+            self.rendezvous.fail(failure)
+            raise failure.exception()
 
     def stop(self) -> None:
         """They hold nothing worth saving, and a kill also ends one that is stuck."""

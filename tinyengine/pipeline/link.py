@@ -29,7 +29,8 @@ class Link:
         try:
             workers.start(checkpoint, config)
             if workers.rank:  # under torchrun, only rank 0 goes on with the caller's script
-                raise SystemExit(workers.serve())
+                workers.wait()
+                raise SystemExit(0)
             rendezvous = workers.rendezvous
             self.num_blocks = rendezvous.roll_call("ready", workers.report_death)[0].num_blocks
             ring = Ring(rendezvous.store, num_stages, num_stages, rendezvous.host)
@@ -56,7 +57,7 @@ class Link:
             if isinstance(message, Result | Failure):
                 return message
             assert isinstance(message, Lost)
-            remote = Failure(0, message.stage, "a closed connection", "see its launcher's output")
+            remote = Failure.death(message.stage, "its connection closed; its launcher says why")
             death = self.workers.find_death(wait_for=message.stage) or remote
             break
         self.close()

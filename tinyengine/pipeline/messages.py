@@ -21,22 +21,26 @@ class Result(Struct, tag=True):
 
 
 class Failure(Struct, tag=True):
-    """Takes the place of a plan that raised an exception. The stage lives on."""
+    """In the ring, it takes the place of a plan that raised an exception. The stage lives on."""
 
     epoch: int
-    stage: int
-    kind: str
-    cause: str
+    kind: str  # the name of the exception's type
+    text: str
 
     @classmethod
     def of(cls, error: Exception, stage: int, epoch: int = 0) -> Self:
-        return cls(epoch, stage, type(error).__name__, str(error))
+        kind = type(error).__name__
+        text = f"pipeline stage {stage} failed with {kind}: {error}"
+        return cls(epoch, kind, text.encode(errors="replace").decode())  # a path may not be UTF-8
+
+    @classmethod
+    def death(cls, stage: int, cause: str) -> Self:
+        return cls(0, "RuntimeError", f"pipeline stage {stage} died: {cause}")
 
     def exception(self) -> Exception:
         """A bad option or a missing file raises what it would without a pipeline."""
         kinds = {kind.__name__: kind for kind in (ValueError, OSError, FileNotFoundError)}
-        text = f"pipeline stage {self.stage} failed with {self.kind}: {self.cause}"
-        return kinds.get(self.kind, RuntimeError)(text)
+        return kinds.get(self.kind, RuntimeError)(self.text)
 
 
 class Lost(Struct, tag=True):

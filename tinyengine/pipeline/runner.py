@@ -53,6 +53,5 @@ def _check_options(config: EngineConfig, num_layers: int) -> None:
     if config.compile or config.graph_mode not in ("auto", "off"):
         option = "compile=True" if config.compile else f"graph_mode={config.graph_mode!r}"
         raise ValueError(
-            f"{option} works on a whole decode step, which no stage has; "
-            f"leave it out with pipeline_parallel_size={num_stages}"
+            f"pipeline stages run eagerly: leave out {option}, or set pipeline_parallel_size=1"
         )

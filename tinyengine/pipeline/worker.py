@@ -30,8 +30,11 @@ def main() -> None:
         runner, ring = start(job, rendezvous)
     except Exception as error:
         rendezvous.fail(Failure.of(error, job.stage))
+        if job.store_file is None:
+            raise  # on its own machine's terminal too
         sys.exit(1)
     serve(job.stage, runner, ring)
+    leave(job)
 
 
 def start(job: Job, rendezvous: Rendezvous) -> tuple[StageRunner, Ring]:
@@ -79,12 +82,17 @@ def choose_stage_device(job: Job) -> tuple[torch.device, bool]:
 
 
 def exit_with_parent(job: Job) -> None:
-    """A parent that is killed cleans nothing up, but its orphans get a new parent."""
+    """A parent that is killed says nothing, but its orphans get a new parent."""
     while os.getppid() == job.parent_pid:
         time.sleep(0.2)
+    leave(job)
+
+
+def leave(job: Job) -> None:
+    """Clean up for a parent that may be dead, and exit with no teardown that could wait on it."""
     if job.store_file:
         shutil.rmtree(Path(job.store_file).parent, ignore_errors=True)
-    os._exit(1)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -214,6 +214,8 @@ def _draw_cache(ax: Any, top: float, rows: list[Row], block_size: int) -> None:
     gap = 0.45
     width = min(1.1, 19 / max(len(blocks) * (block_size + gap) for blocks in spans))
     pitch, scratch = (block_size + gap) * width, 22
+    key = {"light": "written earlier", "solid": "written now", "outline": "next"}
+    key["empty"] = "reserved"
     for y, (row, blocks) in enumerate(zip(rows, spans, strict=True)):
         at, base = top + 1.9 + 1.85 * y, colour(row.name)
         _name(ax, at, row)
@@ -228,6 +230,7 @@ def _draw_cache(ax: Any, top: float, rows: list[Row], block_size: int) -> None:
                 kind = "light" if position <= row.before["positions"] else "empty"
                 if kind == "light" and position >= row.start and slot not in row.written:
                     kind = "alert"  # attention reads it, but the write went somewhere else
+                    key["alert"] = "missed"
                 kind = "solid" if slot == written else "outline" if slot == following else kind
                 text = slot if width >= 0.8 else ""
                 cell(ax, x + offset * width, at, text, kind, base, width, 7.5)
@@ -244,8 +247,6 @@ def _draw_cache(ax: Any, top: float, rows: list[Row], block_size: int) -> None:
         strays = written // block_size not in (*row.block_ids, SCRATCH_BLOCK)
         note = f"wrote to slot {written}: not its own" if strays else note
         _text(ax, scratch + 2, at, note, size=8.5, color=ALERT if row.wrong or strays else INK)
-    key = {"light": "written earlier", "solid": "written now", "outline": "next"}
-    key |= {"empty": "reserved"} | ({"alert": "missed"} if any(row.wrong for row in rows) else {})
     for index, (kind, label) in enumerate(key.items()):
         x, at = LEFT + 5 * index, top + 1.75 + 1.85 * len(rows)
         cell(ax, x, at, kind=kind)

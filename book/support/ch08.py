@@ -1,0 +1,309 @@
+"""Figures, models and checkers for chapter 8."""
+
+import functools
+import itertools
+from unittest.mock import patch
+
+import torch
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from support.example import (
+    PARAMS,
+    PROMPTS,
+    TOY_OPTIONS,
+    _reference,
+    reference_tokens,
+    run_example,
+    silence,
+    toy_folder,
+    toy_llm,
+)
+from support.exercises import Mismatch, exercise, expect
+from tinyengine import LLM, SamplingParams, output_hash
+from tinyengine.attention.metadata import advance_metadata
+from tinyengine.models.toy import save_toy_model
+from tinyengine.reference import Reference
+from tinyengine.verify import NEAR_TIE, first_difference
+from tinyengine.viz import picture
+from tinyengine.viz.style import ALERT, GREY, INK, cell, colour, grid_axes, legend, subplots
+
+
+@functools.cache
+def _dull_folder():
+    with silence():
+        return save_toy_model(toy_folder() / "dull", weight_std=0.02)
+
+
+def dull_llm(**options):
+    """The toy model again, with weights as small as transformers' own initialisation."""
+    with silence():
+        return LLM(_dull_folder(), **TOY_OPTIONS | options)
+
+
+@functools.cache
+def _judge(model):
+    if model != "dull":
+        return _reference({"real": True, "toy": False}[model])
+    with silence():
+        return Reference(_dull_folder(), "float64")
+
+
+def reference_logits(model, prompt, output):
+    """[len(output), vocab] transformers' logits for each output, given the ones before it.
+
+    `model` is "real", "toy" or "dull".
+    """
+    with silence():
+        return _judge(model).logits([*prompt, *output[:-1]])[len(prompt) - 1 :]
+
+
+def _add_one(metadata, active):
+    for tensor in (metadata.positions, metadata.seq_lens, metadata.slot_mapping):
+        tensor.add_(active)
+
+
+def _run_with(delta, prompts=PROMPTS, params=PARAMS, **options):
+    with toy_llm(mega_step_size=16, num_blocks=64, **options) as llm:
+        llm.engine.runner.kv_cache.zero_()
+        with patch("tinyengine.runner.mega_step.advance_metadata", delta):
+            return run_example(llm, prompts, params)
+
+
+def _last_writers(run):
+    """slot -> (name, position) of the token that was written there last."""
+    writers = {}
+    for forward in (forward for step in run.steps for forward in step.forwards):
+        spans = itertools.pairwise(forward.query_start_loc)
+        for request_id, span in zip(forward.request_ids, spans, strict=True):
+            for index in range(*span):
+                token = run.names[request_id], forward.positions[index]
+                writers[forward.slot_mapping[index]] = token
+    return writers
+
+
+@picture
+def divergence(outputs, expected, tokenizer, count=12):
+    figure, ax = subplots(8.6, 2.7)
+    names = "AB"
+    rows = [f"{name}, {who}" for name in names for who in ("transformers", "ours")]
+    grid_axes(ax, count, rows, "index in the output, which is also the step of the window")
+    firsts = list(map(first_difference, outputs, expected))
+    for row, (name, first) in enumerate(zip(names, firsts, strict=True)):
+        for x in range(count):
+            ours = "light" if x < first else "alert" if x == first else "empty"
+            for y, tokens, kind in ((0, expected, "light"), (1, outputs, ours)):
+                word = tokenizer.decode(tokens[row][x]).strip()
+                cell(ax, x, 2 * row + y, word, kind, colour(name), size=7.5)
+    ax.set_title("Only the first difference is evidence")
+    legend(figure, light="transformers' token", alert="first difference", empty="follows from it")
+    return figure, (
+        f"Our tokens under transformers'. A first differs at output {firsts[0]} and B at output "
+        f"{firsts[1]}."
+    )
+
+
+@picture
+def crossed_wires(run, tokenizer, span=8):
+    """The start of each block after a run: whose token attention expects, and whose it finds."""
+    step, size, writers = run.steps[1], run.block_size, _last_writers(run)
+    tokens = {run.names[i]: r.token_ids for i, r in step.after_update.requests.items()}
+    blocks = sorted(
+        (block, run.names[request_id], index * size)
+        for request_id, request in step.after_schedule.requests.items()
+        for index, block in enumerate(request.block_ids)
+    )
+    figure, axes = subplots(8.6, 3.1, 1, 2, sharey=True)
+    rows = [f"block {block} ({name}'s)" for block, name, _ in blocks]
+    for ax, title in zip(axes, ("What attention expects", "What is there"), strict=True):
+        grid_axes(ax, span, rows, f"offset in the block (the first {span} of {size})")
+        ax.set_title(title)
+    words = []
+    for y, (block, name, start) in enumerate(blocks):
+        for x in range(span):
+            due, found = (name, start + x), writers.get(block * size + x)
+            for ax, token in zip(axes, (due, found), strict=True):
+                if token is None:
+                    cell(ax, x, y, kind="hatched")
+                    continue
+                word = tokenizer.decode(tokens[token[0]][token[1]]).strip()
+                kind = "light" if token == due else "solid"
+                cell(ax, x, y, f"{token[0]}{token[1]}\n{word}", kind, colour(token[0]), size=6.5)
+        holds = f"holds {found[0]}'s tokens" if found else "was never written"
+        words.append(f"Block {block}, {name}'s, {holds}")
+    legend(figure, light="in its place", solid="in another's place", hatched="never written")
+    return figure, f"The first slots of each block after the run. {'. '.join(words)}."
+
+
+@picture
+def matrix(results):
+    """`results` maps (bug, test) to whether the tokens and the audit each caught it."""
+    bugs, tests = (list(dict.fromkeys(keys)) for keys in zip(*results, strict=True))
+    figure, axes = subplots(8.6, 2.7, 1, 2, sharey=True)
+    words = []
+    for index, (ax, title) in enumerate(zip(axes, ("Compare tokens", "Audit slots"), strict=True)):
+        grid_axes(ax, len(tests), bugs, "test input", "" if index else "delta")
+        ax.set_xticks(range(len(tests)), tests)
+        ax.set_title(title)
+        for (bug, test), caught in results.items():
+            text, kind = ("FAILS", "solid") if caught[index] else ("passes", "empty")
+            cell(ax, tests.index(test), bugs.index(bug), text, kind, INK)
+        fails = [f"{bug} on {test}" for (bug, test), caught in results.items() if caught[index]]
+        words.append(f"{title} fails for: {', '.join(fails)}.")
+    return figure, " ".join(words)
+
+
+@picture
+def logprob_errors(errors):
+    figure, ax = subplots(6.8, 3.0)
+    for (label, values), ink, line in zip(
+        errors.items(), (GREY, ALERT), ("o-", "s--"), strict=True
+    ):
+        ax.semilogy([max(value, 1e-12) for value in values], line, color=ink, label=label, ms=4)
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
+    ax.yaxis.set_minor_locator(NullLocator())
+    ax.set(xlabel="index in the output", ylabel="error in the log-probability")
+    ax.set(title="The same tokens, from different numbers", xticks=range(0, len(values), 2))
+    ax.legend()
+    return figure, (
+        "Error against transformers for each token, on a log scale. With stuck positions it leaps "
+        "by orders of magnitude at output 2. With the engine's delta it stays at rounding level."
+    )
+
+
+@picture
+def margins(logits, gaps):
+    """Each token's lead over the runner-up, against the near-tie bounds. `gaps` are the bug's."""
+    figure, ax = subplots(7.6, 3.5)
+    for name, rows, marker in zip("AB", logits, "os", strict=True):
+        best, second = rows.topk(2).values.T
+        lead = (best - second) / rows.abs().amax(dim=1)
+        ax.semilogy(lead, marker, color=colour(name), label=f"{name}: lead of the best token", ms=5)
+    at = [index for index, _ in gaps]
+    shares = [gap / rows[i].abs().max() for rows, (i, gap) in zip(logits, gaps, strict=True)]
+    ax.semilogy(at, shares, "X", color=ALERT, ms=9, label="how far our wrong tokens trail")
+    for name in ("bfloat16", "float16", "float32"):
+        bound = NEAR_TIE[getattr(torch, name)]
+        ax.axhline(bound, color=GREY, linestyle="--", linewidth=0.9)
+        ax.text(16.5, bound * 1.15, f"{name} bound", color=GREY, size=8.5)
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
+    ax.yaxis.set_minor_locator(NullLocator())
+    ax.set(xlabel="index in the output", ylabel="share of the largest logit", xlim=(-0.6, 19.6))
+    ax.set(title="Under a line, rounding may change the token", xticks=range(0, 17, 2))
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8.5)
+    return figure, (
+        "The lead of the best token at 34 outputs, on a log scale. Several are under the bfloat16 "
+        "bound, one under float16's and none under float32's. The bug's tokens are above all three."
+    )
+
+
+QUEUE_LIMITS = (5, 41, 12, 20, 7, 30)
+QUEUE_PROMPTS = [[10 * index + offset for offset in range(1, 5)] for index in range(6)]
+QUEUE_PARAMS = [SamplingParams(max_tokens=limit) for limit in QUEUE_LIMITS]
+
+
+@picture
+def trade_off(runs, window, host_cost):
+    """`runs` maps window lengths to runs. Time is modelled: 1 a pass, and `host_cost` a plan."""
+    figure, _ = subplots(8.6, 5.0)
+    figure.clear()
+    axes = figure.subplot_mosaic("ggg;abc", height_ratios=(1.15, 1))
+    passes = {size: sum(len(step.forwards) for step in run.steps) for size, run in runs.items()}
+    run, ax = runs[window], axes["g"]
+    names = list(run.names.values())
+    grid_axes(ax, max(passes.values()), names, "forward pass (a line marks each new plan)")
+    ax.set_xticks(range(0, max(passes.values()), 10))
+    x = 0
+    for step in run.steps:
+        ax.axvline(x - 0.5, color=INK, linewidth=0.7)
+        for forward in step.forwards:
+            for row, request_id in enumerate(forward.request_ids):
+                name = run.names[request_id]
+                kind = "hatched" if forward.active and not forward.active[row] else "solid"
+                cell(ax, x, names.index(name), kind=kind, base=colour(name))
+            x += 1
+
+    wasted = {
+        size: sum((f.active or []).count(False) for step in run.steps for f in step.forwards)
+        for size, run in runs.items()
+    }
+    waits = {size: _last_start(run, host_cost) for size, run in runs.items()}
+    times = {size: passes[size] + host_cost * len(run.steps) for size, run in runs.items()}
+    for key, title, unit, values in (
+        ("a", "Waste", "frozen rows", wasted),
+        ("b", "F's first token (modelled)", "time, in passes", waits),
+        ("c", "All done (modelled)", "time, in passes", times),
+    ):
+        bars = axes[key].bar(
+            list(map(str, values)),
+            list(values.values()),
+            color=[INK if size == window else "#CBD2D9" for size in values],
+        )
+        axes[key].bar_label(bars, fmt="%.0f", size=8)
+        axes[key].set(title=title, xlabel="window length", ylabel=unit)
+        axes[key].margins(y=0.15)
+    outputs = [
+        r.token_ids[r.num_prompt_tokens :] for r in run.steps[-1].after_update.requests.values()
+    ]
+    title = (
+        f"Windows of {window}: {len(run.steps)} plans, {passes[window]} passes, "
+        f"hash {output_hash(outputs)}"
+    )
+    ax.set_title(title)
+    legend(figure, solid="makes a token", hatched="frozen")
+    return figure, (
+        f"{title}. By window length, frozen rows are {wasted}. With a host cost of {host_cost}, "
+        f"modelled times are {waits} to F's first token, and {times} in all."
+    )
+
+
+def _last_start(run, host_cost):
+    """The modelled time at which the youngest request gets its first token."""
+    time = 0
+    for step in run.steps:
+        time += host_cost + len(step.forwards)
+        if step.output.sampled_token_ids.get(max(run.names)):
+            break
+    return time
+
+
+@exercise(hint="Whose position 4, 8 or 12 comes first? The prompts hold blocks 1 to 6, in order.")
+def check_first_victim(answer):
+    step, slot, victim = answer
+    (_, bad), (_, good) = _run_with(_add_one), _run_with(advance_metadata)
+    pairs = zip(bad.steps[1].forwards, good.steps[1].forwards, strict=True)
+    number, stray = next(
+        (number, ours)
+        for number, (one, other) in enumerate(pairs, 1)
+        for ours, right in zip(one.slot_mapping, other.slot_mapping, strict=True)
+        if ours != right
+    )
+    expect(step, number, "The step", reveal=False)
+    expect(slot, stray, "The slot", reveal=False)
+    expect(victim, _last_writers(good)[stray], "The victim", reveal=False)
+    return "B does the damage, and C, which has done nothing wrong, loses its first token."
+
+
+@exercise(hint="A window writes from the prompt's length on. Neighbouring blocks hide the bug.")
+def check_smallest_test(smallest_test):
+    for block_size in (4, 16, 5):
+        lengths, max_tokens = smallest_test(block_size)
+        call = f"smallest_test({block_size})"
+        prompts = [[10 * (i + 1) + j for j in range(n)] for i, n in enumerate(lengths)]
+        params = SamplingParams(max_tokens=max_tokens)
+        runs = [
+            _run_with(delta, prompts, params, block_size=block_size)[1]
+            for delta in (_add_one, advance_metadata)
+        ]
+        if _last_writers(runs[0]) == _last_writers(runs[1]):
+            raise Mismatch(f"With {call}, add_one writes every token to the right slot")
+        if len(lengths) > 2 or max_tokens > 3:
+            raise Mismatch(f"{call} exposes the bug, but fewer requests or tokens would do")
+    return "Two requests and three tokens: small enough to follow by hand."
+
+
+@exercise(hint="Write 3 * block_size and block_size - 1 in binary, for sizes 4 and 6.")
+def check_quick_delta(quick_delta):
+    for block_size in (4, 16, 6, 3):
+        outputs, _ = _run_with(quick_delta, block_size=block_size)
+        expect(outputs, reference_tokens(), f"With block_size={block_size}, outputs")
+    return "A test of powers of two alone would never have found it."

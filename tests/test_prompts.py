@@ -136,6 +136,7 @@ def test_conversations_follow_the_rule_for_prompts():
         ([{"role": "user"}], TypeError, "'content'"),
         ([{"role": "user", "content": ["hello"]}], TypeError, "'content' string"),
         ([], ValueError, "empty"),
+        ([{"role": "User", "content": "hello"}], ValueError, "lower-case word.*User"),
         ([{"role": "tool", "content": ""}], ValueError, "template refused.*no tools here"),
     ],
 )

@@ -1,5 +1,6 @@
 """Turn whatever a caller passes as prompts or conversations into checked lists of token ids."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from itertools import islice
@@ -55,6 +56,8 @@ class PromptEncoder:
                 raise TypeError("each message must be a dict with a 'role' and a 'content' string")
             num_chars += len(message["role"]) + len(message["content"])
             self._check_size(num_chars)
+            if not re.fullmatch("[a-z_]+", role := message["role"]):  # templates drop "User"
+                raise ValueError(f"a role is a lower-case word such as 'user', not {role[:40]!r}")
         if not getattr(self.tokenizer, "chat_template", None):
             raise ValueError("this model has no chat template; give it a plain prompt instead")
         try:

@@ -208,9 +208,11 @@ EVERY_FEATURE = SamplingParams(
 
 def run_a_window_on_meta(folder, backend_name, mode, monkeypatch):
     """`meta` tensors have no values, so anything that would make the host wait raises."""
-    config, device = EngineConfig(), torch.device("meta")
-    model = load_model(open_checkpoint(folder), torch.float16, device)
-    backend = startup.choose_backend(backend_name, startup.attention_spec(model, config))
+    config, device = EngineConfig(dtype="float16"), torch.device("meta")
+    checkpoint = open_checkpoint(folder)
+    model = load_model(checkpoint, torch.float16, device)
+    spec = startup.attention_spec(checkpoint, config, device)
+    backend = startup.choose_backend(backend_name, spec)
     runner = ModelRunner(model, config, 64, 9, backend, mode and StepGraphs(mode, device))
     new = [NewRequest(i, [1] * 15, EVERY_FEATURE, 32) for i in range(3)]
     scheduled = [ScheduledRequest(i, 14, 1, [], [1 + i, 4 + i]) for i in range(3)]

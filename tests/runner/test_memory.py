@@ -7,6 +7,7 @@ import torch
 
 from tinyengine.attention.backend import AttentionSpec
 from tinyengine.config import EngineConfig
+from tinyengine.runner import memory, startup
 from tinyengine.runner.memory import choose_num_blocks, working_memory
 
 GIB = 2**30
@@ -51,3 +52,11 @@ def test_the_pool_is_no_larger_than_the_requests_can_fill(pool_gib):
 def test_a_pool_that_cannot_fit_is_refused(pool_gib):
     with pytest.raises(ValueError, match="needs 8.0 GiB.*has 7.0 GiB"):
         pool_gib(7, num_blocks=4096)
+
+
+def test_a_containers_limit_refuses_a_pool_before_the_weights_load(make_llm, monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(f"{GIB}\n")
+    monkeypatch.setattr(memory, "CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.delattr(startup, "load_model")
+    with pytest.raises(ValueError, match="needs 2.0 GiB.*has 1.0 GiB"):
+        make_llm(num_blocks=2**17)

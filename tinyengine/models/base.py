@@ -12,6 +12,14 @@ from tinyengine.models.weights import Weights
 HEAD = "lm_head.weight"
 
 
+def head_sizes(config: Any) -> tuple[int, int, int]:
+    """The number of query heads, the number of key and value heads, and the size of each."""
+    heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+    if config.model_type == "gpt2":
+        return heads, heads, head_dim
+    return heads, config.num_key_value_heads, getattr(config, "head_dim", None) or head_dim
+
+
 class Model(ABC):
     """A decoder in three parts. A pipeline stage holds only the parts that its layers need.
 
@@ -27,13 +35,8 @@ class Model(ABC):
         self.is_last = layer_ids.stop == config.num_hidden_layers
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
-        self.num_heads: int = config.num_attention_heads
-        self.num_kv_heads, self.head_dim = self.num_heads, self.hidden_size // self.num_heads
-        embedding_name = "wte.weight"
-        if config.model_type != "gpt2":
-            self.num_kv_heads = config.num_key_value_heads
-            self.head_dim = getattr(config, "head_dim", None) or self.head_dim
-            embedding_name = "embed_tokens.weight"
+        self.num_heads, self.num_kv_heads, self.head_dim = head_sizes(config)
+        embedding_name = "wte.weight" if config.model_type == "gpt2" else "embed_tokens.weight"
         # A tied pair is stored once, under either of its names.
         if config.tie_word_embeddings and embedding_name not in weights and HEAD in weights:
             weights.rename(HEAD, embedding_name)

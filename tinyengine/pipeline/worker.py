@@ -17,8 +17,8 @@ from tinyengine.pipeline.messages import Failure
 from tinyengine.pipeline.rendezvous import Rendezvous, Report
 from tinyengine.pipeline.ring import Ring
 from tinyengine.pipeline.stage import StageRunner, serve, split_layers
-from tinyengine.runner.memory import choose_num_blocks, working_memory
-from tinyengine.runner.startup import attention_spec, choose_backend, choose_device, choose_dtype
+from tinyengine.runner.memory import check_pool_fits, choose_num_blocks, working_memory
+from tinyengine.runner.startup import attention_spec, choose_backend, choose_device
 
 
 def main() -> None:
@@ -43,14 +43,17 @@ def start(job: Job, rendezvous: Rendezvous) -> tuple[StageRunner, Ring]:
     max_model_len = checkpoint.max_model_len(config.max_model_len)
     layer_ids = split_layers(num_layers, num_stages)[job.stage]
     device, has_own_gpu = choose_stage_device(job)
-    model = load_model(checkpoint, choose_dtype(config.dtype, device), device, layer_ids)
-    backend = choose_backend(config.attention_backend, attention_spec(model, config))
+    spec = attention_spec(checkpoint, config, device)
+    if config.num_blocks:
+        check_pool_fits(config.num_blocks, spec, len(layer_ids))
+    model = load_model(checkpoint, spec.dtype, device, layer_ids)
+    backend = choose_backend(config.attention_backend, spec)
 
     # Stages that share a device must leave room for each other's part of the cache.
     num_sharing = 1 if has_own_gpu else job.num_local_stages
     cached_layers = min(num_layers, num_sharing * len(layer_ids))
     reserve = num_sharing * working_memory(config, model)
-    room = choose_num_blocks(config, backend.spec, cached_layers, max_model_len, reserve)
+    room = choose_num_blocks(config, spec, cached_layers, max_model_len, reserve)
     settings = asdict(config) | {"dtype": str(model.dtype), "device": None}
     settings["the model's shape"] = f"{num_layers} layers of width {model.hidden_size}"
     report = Report(room, has_own_gpu, settings)

@@ -1,6 +1,7 @@
 """How many blocks the KV cache gets."""
 
 import os
+from pathlib import Path
 
 import torch
 
@@ -8,6 +9,7 @@ from tinyengine.attention.backend import AttentionSpec
 from tinyengine.config import EngineConfig
 from tinyengine.models.base import Model
 
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 CPU_POOL_TOKENS = 8192
 # Of what is free after loading: the larger share, or less if `working_memory` needs the room.
 MIN_POOL_SHARE, MAX_POOL_SHARE = 0.4, 0.8
@@ -16,24 +18,25 @@ MIN_POOL_SHARE, MAX_POOL_SHARE = 0.4, 0.8
 def choose_num_blocks(
     config: EngineConfig, spec: AttentionSpec, num_layers: int, max_model_len: int, reserve: int = 0
 ) -> int:
-    token_bytes = 2 * num_layers * spec.num_kv_heads * spec.head_dim * spec.dtype.itemsize
-    block_bytes = token_bytes * config.block_size
-    available = available_memory(spec.device)
     num_blocks = config.num_blocks
     if num_blocks is None:
-        budget = min(
-            max(available - reserve, MIN_POOL_SHARE * available), MAX_POOL_SHARE * available
-        )
-        affordable = max(1, int(budget) // block_bytes)
+        free = available_memory(spec.device)
+        budget = min(max(free - reserve, MIN_POOL_SHARE * free), MAX_POOL_SHARE * free)
+        affordable = max(1, int(budget) // _block_bytes(spec, num_layers))
         num_blocks = min(affordable, config.max_num_seqs * config.blocks_for(max_model_len))
         if spec.device.type != "cuda":
             num_blocks = min(num_blocks, config.blocks_for(CPU_POOL_TOKENS))
-    if num_blocks * block_bytes > available:
-        raise ValueError(
-            f"num_blocks={num_blocks} needs {num_blocks * block_bytes / 2**30:.1f} GiB for the KV "
-            f"cache, but {spec.device} has {available / 2**30:.1f} GiB; lower num_blocks"
-        )
+    check_pool_fits(num_blocks, spec, num_layers)
     return num_blocks
+
+
+def check_pool_fits(num_blocks: int, spec: AttentionSpec, num_layers: int) -> None:
+    needed, available = num_blocks * _block_bytes(spec, num_layers), available_memory(spec.device)
+    if needed > available:
+        raise ValueError(
+            f"num_blocks={num_blocks} needs {needed / 2**30:.1f} GiB for the KV cache, "
+            f"but {spec.device} has {available / 2**30:.1f} GiB; lower num_blocks"
+        )
 
 
 def working_memory(config: EngineConfig, model: Model) -> int:
@@ -53,4 +56,11 @@ def available_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     if not hasattr(os, "sysconf"):  # Windows: leave the refusal to the allocator
         return 2**62
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    return physical if limit == "max" else min(physical, int(limit))
+
+
+def _block_bytes(spec: AttentionSpec, num_layers: int) -> int:
+    numbers = 2 * num_layers * spec.block_size * spec.num_kv_heads * spec.head_dim
+    return numbers * spec.dtype.itemsize

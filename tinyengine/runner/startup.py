@@ -10,12 +10,12 @@ from tinyengine.attention.backend import AttentionBackend, AttentionSpec
 from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
-from tinyengine.models.base import Model
+from tinyengine.models.base import Model, head_sizes
 from tinyengine.models.checkpoint import Checkpoint
 from tinyengine.models.compiled import load_compiled_model
 from tinyengine.models.loader import load_model
 from tinyengine.runner.graphs import StepGraphs
-from tinyengine.runner.memory import choose_num_blocks, working_memory
+from tinyengine.runner.memory import check_pool_fits, choose_num_blocks, working_memory
 from tinyengine.runner.model_runner import ModelRunner
 from tinyengine.runner.self_check import check_backend, check_graphs
 
@@ -27,9 +27,11 @@ def load_runner(checkpoint: Checkpoint, config: EngineConfig) -> ModelRunner:
         raise ValueError("graph_mode='cuda' needs a CUDA device; 'replay' runs anywhere")
     if config.compile and config.graph_mode == "replay":
         raise ValueError("graph_mode='replay' cannot record the kernels of compile=True")
+    spec = attention_spec(checkpoint, config, device)
+    if config.num_blocks:  # refuse it now, and not after minutes of loading
+        check_pool_fits(config.num_blocks, spec, checkpoint.config.num_hidden_layers)
     load = load_compiled_model if config.compile else load_model
-    model = load(checkpoint, choose_dtype(config.dtype, device), device)
-    spec = attention_spec(model, config)
+    model = load(checkpoint, spec.dtype, device)
     backend = choose_backend(config.attention_backend, spec, config.graph_mode)
     graphs = choose_graphs(config, model, backend, max_model_len)
     reserve = working_memory(config, model)
@@ -56,9 +58,11 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
 
 
-def attention_spec(model: Model, config: EngineConfig) -> AttentionSpec:
-    heads = (model.num_heads, model.num_kv_heads, model.head_dim)
-    return AttentionSpec(*heads, config.block_size, model.dtype, model.device)
+def attention_spec(
+    checkpoint: Checkpoint, config: EngineConfig, device: torch.device
+) -> AttentionSpec:
+    dtype = choose_dtype(config.dtype, device)
+    return AttentionSpec(*head_sizes(checkpoint.config), config.block_size, dtype, device)
 
 
 def is_gpu(device: torch.device) -> bool:

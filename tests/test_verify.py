@@ -45,9 +45,10 @@ def test_a_near_tie_excuses_only_the_tokens_that_tie(make_llm, tmp_path):
 
 
 def test_rounding_by_batch(make_llm, toy):
-    llm = make_llm(dtype="bfloat16", enable_prefix_caching=False)
+    folder = toy(weight_std=0.1)  # the usual toy magnifies rounding, as it does any other change
+    llm = make_llm(folder, dtype="bfloat16", enable_prefix_caching=False)
     prompts, params = random_prompts(9, 3, 40, 17, 5, 25, 12, 31), SamplingParams(max_tokens=40)
-    verifier = Verifier(toy(), prompts, params, llm.config)
+    verifier = Verifier(folder, prompts, params, llm.config)
     found = verifier.differences(llm.generate(prompts, params))
     found += verifier.differences([llm.generate(prompt, params) for prompt in prompts])
     assert found, "half precision should have flipped a token somewhere"

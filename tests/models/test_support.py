@@ -30,7 +30,8 @@ def llama3(**changed):
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "RoPE type 'yarn'"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "RoPE type 'linear'"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "type 'dynamic'"),
-        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "RoPE type"),
+        # transformers 5.17 cannot parse this one at all.
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "RoPE|config.json"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("llama", llama3(partial_rotary_factor=0.5), "partial_rotary_factor=0.5"),
         ("qwen2", WINDOW | {"max_window_layers": 1}, "active sliding window"),

@@ -115,7 +115,10 @@ def _plan_row(ax, y, name, entry, plan, num_tokens):
     """Draw the token ids that the plan carries for one request, each at its position."""
     whole = [new.token_ids for new in plan.new_requests if new.request_id == entry.request_id]
     sent = whole[0] if whole else entry.new_token_ids
-    for x, token in enumerate(sent, 0 if whole else num_tokens - len(sent)):
+    first_sent, start = 0 if whole else num_tokens - len(sent), entry.num_computed_tokens
+    for x in range(start, min(start + entry.num_scheduled_tokens, first_sent)):
+        cell(ax, x, y, kind="empty")
+    for x, token in enumerate(sent, first_sent):
         cell(ax, x, y, token, "solid", colour(name), size=7.5)
     for x, token in enumerate(entry.draft_token_ids, num_tokens):
         cell(ax, x, y, token, "outline", colour(name), size=7.5)
@@ -161,7 +164,8 @@ def message(run, stage_class, step, columns=14):
             any_wrong, any_drafts = any_wrong or kind == "alert", any_drafts or kind == "outline"
         words.append(f"{name} is sent {sent} and runs {list(inputs.values())}")
     extra = {"alert": "wrong input"} if any_wrong else {"outline": "draft"} if any_drafts else {}
-    legend(figure, light="held", solid="sent by the plan, or run by the stage", **extra)
+    solid = "sent by the plan, or run by the stage"
+    legend(figure, light="held", solid=solid, empty="to run, with no id sent", **extra)
     return figure, f"Scheduler, plan and first stage at step {step}. {'; '.join(words)}."
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from itertools import product
 
 import torch
 
@@ -96,7 +97,7 @@ def timeline(runs, num_stages=2):
     starts = {title: _start_ticks(run, num_stages) for title, run in runs.items()}
     ticks, words = max(each[-1] for each in starts.values()) + num_stages, []
     for ax, (title, run) in zip(axes[:, 0], runs.items(), strict=True):
-        xlabel = "tick (modelled: one stage, one plan)" if ax is axes[-1, 0] else ""
+        xlabel = "tick (modelled time)" if ax is axes[-1, 0] else ""
         grid_axes(ax, ticks, ["first", *[""] * (num_stages - 2), "last"], xlabel, "stage")
         spans = dict(zip(starts[title], map(_span, run.steps), strict=True))
         for stage in range(num_stages):
@@ -240,10 +241,10 @@ def check_num_landed(num_landed):
     return "At every moment, that is how many of the request's tokens the runner had really run."
 
 
-@exercise(hint="Follow C at `update 1` in the tape. The result is empty, and what is in flight?")
+@exercise(hint="In the explorer, on the right, update 1 brings no token. What is in flight?")
 def check_take_in(take_in):
-    for depth in (1, 2):
-        llm = toy_llm(scheduler=guessing(half_right), max_num_batched_tokens=3)
+    for depth, guess in product((1, 2), (half_right, lambda token_ids: [99, 99])):
+        llm = toy_llm(scheduler=guessing(guess), max_num_batched_tokens=3)
         with llm, trace.record(llm) as run:
             list(_pipelined(llm, PROMPTS, PARAMS, depth))
         for step in run.steps:

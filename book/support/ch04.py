@@ -159,8 +159,9 @@ def tables(run, step, note=""):
     figure, (top, bottom) = subplots(8.6, sum(heights) + 1.9, 2, 1, height_ratios=heights)
     _draw_requests(top, run, live)
     _draw_pool(bottom, run, step)
+    held = run.num_blocks - len(snapshot.free_blocks)
     top.set_title(f"Step {step}{note}: what each request sees")
-    bottom.set_title(f"The pool: {len(snapshot.free_blocks)} of {run.num_blocks} blocks are free")
+    bottom.set_title(f"The pool: {held} of {run.num_blocks} blocks are held")
     labels = {
         "light": "in the cache after this step",
         "outline": "not in the cache",
@@ -184,6 +185,17 @@ def check_requests_that_fit(answer):
     return f"The same memory serves {paged // contiguous} times as many requests."
 
 
+class CountedTokens(list):
+    """A list that counts the tokens in the slices taken from it."""
+
+    num_read = 0
+
+    def __getitem__(self, index):
+        found = super().__getitem__(index)
+        self.num_read += len(found) if isinstance(index, slice) else 1
+        return found
+
+
 @exercise(hint="Hash each block's tokens together with the hash of the block before it.")
 def check_block_hashes(block_hashes):
     lists = [
@@ -205,9 +217,12 @@ def check_block_hashes(block_hashes):
         if (one == other) != (first == second):
             verb = "the same hash" if first == second else "different hashes"
             raise Mismatch(f"The last blocks of {one} and {other} get {verb}")
-    last = block_hashes(list(range(1000)), 4)[-1]
+    long = CountedTokens(range(1000))
+    last = block_hashes(long, 4)[-1]
     if not isinstance(last, int | str | bytes) or sys.getsizeof(last) > 256:
         raise Mismatch("A hash should be a short number, string or bytes, however long the prefix")
+    if long.num_read > 4 * len(long):
+        raise Mismatch(f"The hashes are right, but 1,000 tokens took {long.num_read:,} reads")
     return "Two blocks got the same hash exactly when everything up to their ends was the same."
 
 

@@ -32,7 +32,7 @@ def one_mask(run):
         own = names[x] == names[y]
         cell(ax, x, y, "" if own else "×", "solid" if own else "alert", colour(names[y]))
     wrong = sum(names[x] != names[y] for x, y in pairs)
-    summary = f"{wrong} of the {len(pairs)} visible pairs belong to two requests"
+    summary = f"{wrong} of the {len(pairs)} visible pairs cross between requests"
     ax.set_title(f"One causal mask: {summary}", size=10)
     legend(figure, solid="its own request's key", alert="another request's key")
     return figure, f"A triangular mask over a flat batch of {len(names)} tokens: {summary}."
@@ -47,16 +47,16 @@ def follow(run, step, token):
     (row, name), position, slot = rows[token], forward.positions[token], forward.slot_mapping[token]
     table, (index, offset) = forward.block_table[row], divmod(position, size)
     block, base = table[index], colour(name)
-    figure, (batch, own, pool) = subplots(8.6, 5.4, 3, 1, height_ratios=[1, 2, 4])
+    figure, (batch, own, pool) = subplots(8.6, 4.8, 3, 1, height_ratios=[1, 2, 4])
 
-    grid_axes(batch, 12, ["token"], "index in the flat batch")
+    grid_axes(batch, 12, ["flat batch"], "")
+    batch.annotate(
+        "index", (0, 0), (-4, -4), "axes fraction", "offset points", ha="right", va="top"
+    )
     batch.set_xticks(range(len(rows)))
     for x, (_, letter) in enumerate(rows):
         kind = "solid" if x == token else "light"
         cell(batch, x, 0, f"{letter}{forward.positions[x]}", kind, colour(letter))
-    batch.set_title(
-        f"Step {step}, index {token}: position {position} of request {name}", loc="right"
-    )
 
     grid_axes(own, 24, ["position", "block"], "")
     own.set_xticks([])
@@ -66,16 +66,13 @@ def follow(run, step, token):
         )
     for entry, x in enumerate(range(0, forward.seq_lens[row], size)):
         cell(own, x, 1, table[entry], "solid" if entry == index else "empty", base, size)
-    own.set_title(
-        f"{name}'s table, entry {position} // {size} = {index}: block {block}", loc="right"
-    )
 
     grid_axes(pool, 13, [str(y) for y in range(size)], "block id", "offset in block")
     held = {}
     for r, request_id in enumerate(forward.request_ids):
         for at in range(forward.seq_lens[r]):
             held[forward.block_table[r][at // size], at % size] = run.names[request_id], at
-    for x in range(13):
+    for x in range(1, 13):
         for y in range(size):
             if (x, y) not in held:
                 cell(pool, x, y, kind="empty")
@@ -84,18 +81,13 @@ def follow(run, step, token):
             kind = "outline" if letter != name or at > position else "light"
             kind = "solid" if x * size + y == slot else kind
             cell(pool, x, y, f"{letter}{at}", kind, colour(letter))
-    pool.text(
-        0,
-        1.5,
-        "set aside",
-        rotation=90,
-        ha="center",
-        va="center",
-        color=GREY,
-        backgroundcolor="white",
-    )
+    pool.text(0, (size - 1) / 2, "set aside", rotation=90, ha="center", va="center", color=GREY)
     address = f"{block} × {size} + {offset} = {slot}"
-    pool.set_title(f"The pool: slot {address}", loc="right")
+    batch.set_title(
+        f"Step {step}: index {token} → position {position} of {name} → table entry {index} → "
+        f"block {block} → slot {address}"
+    )
+    figure.get_layout_engine().set(hspace=0.14)
     for start, end, above, below in (
         ((token + 0.3, 0.42), (position, -0.42), batch, own),
         ((index * size + 1.5, 1.42), (block, -0.45), own, pool),
@@ -175,7 +167,7 @@ def check_decode_all(decode_all):
     random = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float64}
     table, seq_lens = torch.tensor([[1, 2, 8], [3, 7, 0], [4, 0, 0]]), torch.tensor([9, 6, 4])
     query = torch.randn(3, 16, **random)
-    for leftover in (0.0, 1e6, torch.inf, torch.nan):
+    for leftover in (0.0, 1e6, torch.nan, torch.inf):
         keys, values = torch.full((2, 9, 4, 16), leftover, dtype=torch.float64)
         wanted = []
         for row, length in enumerate(seq_lens.tolist()):
@@ -183,8 +175,10 @@ def check_decode_all(decode_all):
             where = table[row, torch.arange(length) // 4], torch.arange(length) % 4
             keys[where], values[where] = k, v
             wanted.append((k @ query[row] / 4).softmax(dim=0) @ v)
-        if not torch.allclose(
-            decode_all(query, keys, values, table, seq_lens), torch.stack(wanted)
-        ):
+        before = torch.stack([keys, values])
+        got = decode_all(query, keys, values, table, seq_lens)
+        if not torch.allclose(torch.stack([keys, values]), before, equal_nan=True):
+            raise Mismatch("It changed the cache, which it should only read")
+        if not torch.allclose(got, torch.stack(wanted)):
             raise Mismatch(f"The result is wrong when the unwritten slots hold {leftover}")
     return "Nothing that an unwritten slot holds can reach the result."

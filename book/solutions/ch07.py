@@ -33,7 +33,7 @@ def longest_window_wrong(requests, num_free):
 def ends_now(window, tokens):
     stopped = (tokens[:, None] == window.stop_token_ids).any(dim=1)
     # positions + 1 is the new token's position. The length, with that token, is one more.
-    # With the bug, C ran position 20, for which it has no block.
+    # With the bug, step 12 ran C's position 20, for which it has no block.
     return stopped | (window.metadata.positions + 2 >= window.max_lens)
 
 

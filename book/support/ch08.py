@@ -22,6 +22,7 @@ from support.exercises import Mismatch, exercise, expect
 from tinyengine import LLM, SamplingParams, output_hash
 from tinyengine.attention.metadata import advance_metadata
 from tinyengine.models.toy import save_toy_model
+from tinyengine.protocol import SCRATCH_BLOCK
 from tinyengine.reference import Reference
 from tinyengine.verify import NEAR_TIE, first_difference
 from tinyengine.viz import picture
@@ -187,7 +188,11 @@ def margins(logits, gaps):
         ax.text(16.5, bound * 1.15, f"{name} bound", color=GREY, size=8.5)
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
     ax.yaxis.set_minor_locator(NullLocator())
-    ax.set(xlabel="index in the output", ylabel="share of the largest logit", xlim=(-0.6, 19.6))
+    ax.set(
+        xlabel="index in the output",
+        ylabel="gap, as a share of the largest logit",
+        xlim=(-0.6, 19.6),
+    )
     ax.set(title="Under a line, rounding may change the token", xticks=range(0, 17, 2))
     figure.legend(loc="outside lower center", ncols=3, fontsize=8.5)
     return figure, (
@@ -229,7 +234,7 @@ def trade_off(runs, window, host_cost):
     waits = {size: _last_start(run, host_cost) for size, run in runs.items()}
     times = {size: passes[size] + host_cost * len(run.steps) for size, run in runs.items()}
     for key, title, unit, values in (
-        ("a", "Waste", "frozen rows", wasted),
+        ("a", "Waste", "tokens thrown away", wasted),
         ("b", "F's first token (modelled)", "time, in passes", waits),
         ("c", "All done (modelled)", "time, in passes", times),
     ):
@@ -251,7 +256,7 @@ def trade_off(runs, window, host_cost):
     ax.set_title(title)
     legend(figure, solid="makes a token", hatched="frozen")
     return figure, (
-        f"{title}. By window length, frozen rows are {wasted}. With a host cost of {host_cost}, "
+        f"{title}. By window length, wasted tokens are {wasted}. With a host cost of {host_cost}, "
         f"modelled times are {waits} to F's first token, and {times} in all."
     )
 
@@ -304,6 +309,10 @@ def check_smallest_test(smallest_test):
 @exercise(hint="Write 3 * block_size and block_size - 1 in binary, for sizes 4 and 6.")
 def check_quick_delta(quick_delta):
     for block_size in (4, 16, 6, 3):
-        outputs, _ = _run_with(quick_delta, block_size=block_size)
+        outputs, run = _run_with(quick_delta, block_size=block_size)
         expect(outputs, reference_tokens(), f"With block_size={block_size}, outputs")
+        for forward in run.steps[1].forwards:
+            for slot, active in zip(forward.slot_mapping, forward.active, strict=True):
+                if not active and slot // block_size != SCRATCH_BLOCK:
+                    raise Mismatch(f"A frozen row writes to slot {slot}, outside the scratch block")
     return "A test of powers of two alone would never have found it."

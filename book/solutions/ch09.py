@@ -19,20 +19,25 @@ def merge_wrong(outs, log_totals):
 
 
 @triton.jit
-def weighted_sum(out, weights, values, length, BLOCK: tl.constexpr, DIM: tl.constexpr):
+def one_block(out, query, keys, values, length, BLOCK: tl.constexpr, DIM: tl.constexpr):
     lanes, dims = tl.arange(0, BLOCK), tl.arange(0, DIM)
-    valid = lanes < length
-    w = tl.load(weights + lanes, mask=valid, other=0.0)
-    # 0 * NaN is NaN, so a weight of 0 is not enough: the value must never be loaded.
-    v = tl.load(values + lanes[:, None] * DIM + dims[None, :], mask=valid[:, None], other=0.0)
-    tl.store(out + dims, tl.sum(w[:, None] * v, axis=0))
+    offsets, valid = lanes[:, None] * DIM + dims[None, :], lanes < length
+    k = tl.load(keys + offsets, mask=valid[:, None], other=0.0)
+    v = tl.load(values + offsets, mask=valid[:, None], other=0.0)
+    s = tl.sum(k * tl.load(query + dims)[None, :], axis=1) * DIM**-0.5
+    # A key of zeros scores 0, which is an ordinary score, and takes a share of the softmax.
+    s = tl.where(valid, s, float("-inf"))
+    weights = tl.exp(s - tl.max(s, axis=0))
+    tl.store(out + dims, tl.sum(weights[:, None] * v, axis=0) / tl.sum(weights, axis=0))
 
 
 @triton.jit
-def weighted_sum_wrong(out, weights, values, length, BLOCK: tl.constexpr, DIM: tl.constexpr):
-    """Multiplies by zero a second time."""
+def one_block_wrong(out, query, keys, values, length, BLOCK: tl.constexpr, DIM: tl.constexpr):
+    """Masks too late: a score of 0 can still be the best, and the real weights underflow."""
     lanes, dims = tl.arange(0, BLOCK), tl.arange(0, DIM)
-    valid = lanes < length
-    w = tl.load(weights + lanes, mask=valid, other=0.0)
-    v = tl.load(values + lanes[:, None] * DIM + dims[None, :]) * valid[:, None]
-    tl.store(out + dims, tl.sum(w[:, None] * v, axis=0))
+    offsets, valid = lanes[:, None] * DIM + dims[None, :], lanes < length
+    k = tl.load(keys + offsets, mask=valid[:, None], other=0.0)
+    v = tl.load(values + offsets, mask=valid[:, None], other=0.0)
+    s = tl.sum(k * tl.load(query + dims)[None, :], axis=1) * DIM**-0.5
+    weights = tl.exp(s - tl.max(s, axis=0)) * valid
+    tl.store(out + dims, tl.sum(weights[:, None] * v, axis=0) / tl.sum(weights, axis=0))

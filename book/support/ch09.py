@@ -218,7 +218,8 @@ def running_weights(scores, tile):
             ax.bar(range(start), before, color="white", edgecolor=GREY, linewidth=0.9)
         ax.bar(range(start), weights[:start], color="#D6D9DC", edgecolor=GREY, linewidth=0.9)
         ax.bar(range(start, len(weights)), weights[start:], color=GREY)
-        ax.set(title=f"After block {index}: best = {best:g}", xlabel="position of the key")
+        ax.set(title=f"Keys {start} to {len(weights) - 1}: best = {best:g}")
+        ax.set_xlabel("position of the key")
         ax.set(xlim=(-0.7, len(scores) - 0.3), xticks=range(len(scores)))
     axes[0].set_ylabel("exp(score − best)")
     legend(figure, solid="this block", light="earlier blocks", outline="before they shrank")
@@ -295,13 +296,20 @@ def check_merge(merge):
     return "However the keys are split, the result is the same."
 
 
-@exercise(hint="The weights past the end are 0. What is 0 * NaN?")
-def check_weighted_sum(kernel):
-    for left_over in (0.0, 7.0, torch.nan):
-        for length in (4, 3, 1):
-            weights, values = torch.arange(1.0, 5), torch.arange(64.0).view(4, 16)
-            wanted, out = weights[:length] @ values[:length], torch.zeros(16)
-            weights[length:], values[length:] = left_over, left_over
-            run_program(kernel.fn, (0,), out, weights, values, length, BLOCK=4, DIM=16)
-            expect(out, wanted, f"With {length} slots written and {left_over} in the rest, out")
-    return "Nothing in an unwritten slot can reach the result."
+@exercise(hint="A masked key is all zeros. What is its score, and what is its weight?")
+def check_one_block(kernel):
+    random = {"generator": torch.Generator().manual_seed(0)}
+    for score, length in itertools.product((0, -200), (4, 3, 1)):
+        query, out = torch.ones(16), torch.zeros(16)
+        keys, values = torch.randn(2, 4, 16, **random)
+        keys += score / 4
+        wanted = dense_attention(query[None], keys[:length, None], values[:length, None])[0]
+        keys[length:], values[length:] = torch.nan, torch.nan
+        with np.errstate(all="ignore"):
+            run_program(kernel.fn, (0,), out, query, keys, values, length, BLOCK=4, DIM=16)
+        if not torch.allclose(out, wanted, atol=1e-3):
+            raise Mismatch(
+                f"With {length} of 4 slots written and scores near {score}, the result is not "
+                "attention over the written keys"
+            )
+    return "A key has to be masked twice: when it is loaded, and when it is scored."

@@ -193,6 +193,8 @@ def cuda_report(ran):
 def check_step_times(answer):
     eager, graph = answer
     plan, ops, launch, kernel = 300, 600, 10, 2
+    if eager == plan + ops * launch:
+        raise Mismatch("Nearly. When the last launch ends, one kernel has still to run")
     expect(eager, plan + ops * launch + kernel, "The eager time", reveal=False)
     expect(graph, plan + launch + ops * kernel, "The time with a graph", reveal=False)
     return f"The graph wins by a factor of {eager / graph:.1f}, and planning is now a fifth of it."
@@ -207,7 +209,7 @@ def check_graphed(graphed):
         return (x * x).cumsum(0)
 
     fast = graphed(function)
-    values = [[1, 2, 3], [4, 5, 6], [7, 8], [9, 1, 2], [3, 4], [5, 6, 7]]
+    values = [[1, 2, 3], [4, 5, 6], [7, 8], [9, 1, 2], [3, 4], [[5], [6]], [5, 6, 7]]
     inputs, results = [torch.tensor(value) for value in values], []
     wanted = [(x * x).cumsum(0).tolist() for x in inputs]
     for x, value, right in zip(inputs, values, wanted, strict=True):
@@ -218,13 +220,13 @@ def check_graphed(graphed):
             raise Mismatch(f"fast({value}) ran the function's Python for a shape it had seen")
     expect(inputs, values, "After all the calls, the caller's inputs")
     expect(results, wanted, "After all the calls, the caller's results")
-    return "Two recordings served six calls, and nobody's tensor was overwritten."
+    return "Three recordings served seven calls, and nobody's tensor was overwritten."
 
 
 @exercise(hint="Which numbers pass through Python? A tensor can be indexed by other tensors.")
 def check_next_slots(next_slots):
     tables = [[1, 2, 7], [3, 11, 12], [4, 5, 6]]
-    table, positions = torch.tensor(tables), torch.tensor([5, 1, 4])
+    table, positions = torch.tensor([[1, 2, 0], [3, 0, 0], [4, 5, 0]]), torch.tensor([5, 1, 4])
     with Recording() as recording:
         slots = next_slots(table, positions)
     for _ in range(6):
@@ -232,5 +234,7 @@ def check_next_slots(next_slots):
         wanted = [blocks[p // 4] * 4 + p % 4 for blocks, p in zip(tables, now, strict=True)]
         expect(slots, wanted, f"At positions {now}, slots")
         positions += 1
+        for row, column in enumerate((positions // 4).tolist()):
+            table[row, column] = tables[row][column]  # a block arrives when it is needed
         recording.replay()
     return "One recording followed all three requests across a block edge."

@@ -55,7 +55,7 @@ def route():
         ax.text(0.4, top + 0.65, down, va="center")
         ax.text(10.6, top + 0.65, up, va="center", ha="right")
         ax.text(5.5, top + 0.65, how, va="center", ha="center", color=GREY, style="italic")
-    legend(figure, solid="you have built one", outline="new to you")
+    legend(figure, solid="you have met its counterpart", outline="new to you")
     return figure, (
         "Three layers of vLLM. The front end sends an EngineCoreRequest to the engine core, which "
         "holds the Scheduler and sends a SchedulerOutput to the worker, which holds the "

@@ -23,7 +23,9 @@ class Explorer:
             control.description = control.description or name.replace("_", " ")
             control.style.description_width = "initial"
             control.observe(self._redraw, names="value")
-        row = ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"})
+        # A row of buttons has its label above it, so the controls line up along the bottom.
+        layout = {"flex_flow": "row wrap", "align_items": "flex-end"}
+        row = ipywidgets.HBox(list(controls.values()), layout=layout)
         self.widget = ipywidgets.VBox([row, self.view])
 
     @property

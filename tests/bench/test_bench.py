@@ -68,6 +68,11 @@ def test_both_engines_report_tokens_deliveries_and_waste(tmp_path, expected):
     assert ours.wasted_rows == 0
     assert theirs.wasted_rows == 3 * max(lengths[:3]) + 2 * max(lengths[3:]) - sum(lengths)
 
+    endless = Run()
+    Transformers(folder, "float64", "cpu")(replace(workload, ignore_eos=True), endless)
+    assert [len(row) for row in endless.tokens] == [12] * 5
+    assert all(row[-2:] != [0, 0] for row in endless.tokens)  # no padding
+
 
 @pytest.mark.download
 def test_ctranslate2_does_the_same_work(tmp_path, expected):

@@ -20,6 +20,7 @@ class Group:
     tokens: slice  # their G * Q tokens in the flat batch
     entries: Tensor  # [G, kv_heads, K] where each key is, in a cache of [slots * kv_heads]
     mask: Tensor  # [G, 1, Q, K] 0 where a query may look, -inf elsewhere
+    bags: Tensor | None  # [G * heads, K] `entries` again, for each query head
 
 
 class TorchBackend(AttentionBackend):
@@ -33,7 +34,11 @@ class TorchBackend(AttentionBackend):
             keys, values = caches[layer].unbind()
             keys.index_copy_(0, metadata.slot_mapping, key)
             values.index_copy_(0, metadata.slot_mapping, value)
-            parts = [_attend_group(group, query, keys, values) for group in groups]
+            keys, values = keys.flatten(0, 1), values.flatten(0, 1)  # [entries, head_dim]
+            parts = []
+            for group in groups:
+                run = _attend_decodes if group.mask.shape[2] == 1 else _attend_chunks
+                parts.append(run(group, query[group.tokens], keys, values))
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
         return attend
@@ -57,7 +62,13 @@ class TorchBackend(AttentionBackend):
         last_visible = metadata.seq_lens[row_ids] + from_end  # [G, Q]
         hidden = key_positions > last_visible[:, None, :, None]
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-        return Group(tokens, entries, mask)
+
+        # A weighted sum of rows of a table is an "embedding bag". The CPU has a fast float32
+        # kernel for that, which reads the values where they lie and gathers no copy of them.
+        bags = None
+        if device.type == "cpu" and dtype == torch.float32 and len(from_end) == 1:
+            bags = entries.repeat_interleave(self.spec.num_heads // kv_heads, dim=1).flatten(0, 1)
+        return Group(tokens, entries, mask, bags)
 
 
 def group_rows(metadata: AttentionMetadata) -> Iterator[range]:
@@ -79,24 +90,26 @@ def group_rows(metadata: AttentionMetadata) -> Iterator[range]:
     yield range(start, len(lens))
 
 
-def _attend_group(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    num_requests, kv_heads, num_keys = group.entries.shape
-    query = query[group.tokens]  # [G * Q, heads, head_dim]
+def _attend_decodes(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """query [G, heads, head_dim]. For so few queries, two plain products beat the fused kernel."""
+    # The heads that share a key head pose as its queries, so each key is gathered once.
+    wide = torch.promote_types(query.dtype, torch.float32)
+    q = query.unflatten(1, (group.entries.shape[1], -1)).to(wide)  # [G, kv_heads, sharing, dim]
+    k = F.embedding(group.entries, keys).to(wide)  # [G, kv_heads, K, dim]
+    weights = torch.add(group.mask, q @ k.mT, alpha=q.shape[-1] ** -0.5).softmax(dim=-1)
+    if group.bags is None:
+        return (weights.to(query.dtype) @ F.embedding(group.entries, values)).flatten(1, 2)
+    weights = weights.view_as(group.bags)
+    out = F.embedding_bag(group.bags, values, mode="sum", per_sample_weights=weights)
+    return out.view_as(query)
 
-    def gather(cache: Tensor) -> Tensor:  # -> [G, kv_heads, K, head_dim]
-        return F.embedding(group.entries, cache.flatten(0, 1))
 
-    if len(query) == num_requests:
-        # Decoding. The heads that share a key head pose as its queries, so each key is read once.
-        # For so few queries, two plain products beat the fused kernel on a CPU.
-        wide = torch.promote_types(query.dtype, torch.float32)
-        q = query.unflatten(1, (kv_heads, -1)).to(wide)  # [G, kv_heads, sharing heads, head_dim]
-        scores = torch.add(group.mask, q @ gather(keys).to(wide).mT, alpha=q.shape[-1] ** -0.5)
-        return (scores.softmax(dim=-1).to(query.dtype) @ gather(values)).flatten(1, 2)
-
-    q = query.unflatten(0, (num_requests, -1)).transpose(1, 2)  # [G, heads, Q, head_dim]
+def _attend_chunks(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """query [G * Q, heads, head_dim]"""
+    q = query.unflatten(0, (len(group.entries), -1)).transpose(1, 2)  # [G, heads, Q, dim]
+    k, v = F.embedding(group.entries, keys), F.embedding(group.entries, values)
     # A whole prompt needs no mask. Told that it is causal, the kernel skips half of the work.
-    whole = q.shape[2] == num_keys
-    k, v, mask = gather(keys), gather(values), None if whole else group.mask
+    whole = q.shape[2] == k.shape[2]
+    mask = None if whole else group.mask
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=whole, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1)

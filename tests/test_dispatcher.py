@@ -268,3 +268,16 @@ def test_non_finite_logits_name_the_request(
         llm.generate([healthy, doomed], PARAMS, temperature=temperature, seed=0)
     assert llm.stats.used_blocks == 0
     assert ids(llm.generate([healthy] * 4, PARAMS)) == outputs[:1] * 4  # in the same blocks
+
+
+@pytest.mark.parametrize("budget", [24, 100])
+def test_non_finite_logits_poison_no_cached_prefix(tmp_path, toy, make_llm, expected, budget):
+    """Within a chunk, a NaN reaches the tokens before it too, because 0 * NaN is NaN."""
+    prefix, damaged = list(range(20)), 199
+    weights = load_file(save_toy_model(tmp_path) / "model.safetensors")
+    weights["model.embed_tokens.weight"][damaged] = torch.nan
+    save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    llm, params = make_llm(tmp_path, max_num_batched_tokens=budget), SamplingParams(max_tokens=1)
+    with pytest.raises(FloatingPointError):
+        llm.generate([*prefix, damaged, *prefix], params)
+    assert ids(llm.generate([prefix], params)) == expected(toy(), [prefix], params)

@@ -37,8 +37,7 @@ class BlockPool:
             return False
         for _ in range(missing):
             block = next(iter(self.free))
-            if block in self.hash_by_block:  # it is about to be overwritten
-                del self.block_by_hash[self.hash_by_block.pop(block)]
+            self.uncache([block])  # it is about to be overwritten
             self._hold(request, block)
         return True
 
@@ -76,6 +75,11 @@ class BlockPool:
                 self.block_by_hash[block_hash] = block
                 self.hash_by_block[block] = block_hash
             request.num_cached_blocks += 1
+
+    def uncache(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if block in self.hash_by_block:
+                del self.block_by_hash[self.hash_by_block.pop(block)]
 
     def check_integrity(self, requests: Iterable[Request]) -> None:
         """Every block is either free or held by exactly the requests that list it."""

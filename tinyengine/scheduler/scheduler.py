@@ -110,6 +110,8 @@ class Scheduler:
                 self.stats.accepted_tokens += min(len(sampled) - 1, len(kept))
             logprobs = output.logprobs.get(entry.request_id, [])[: len(kept)]
             updates.append(RequestUpdate(entry.request_id, kept, logprobs, request.finish_reason))
+            if request.finish_reason == "error":  # a NaN can spread to all of its blocks
+                self.pool.uncache(request.block_ids)
             if request.finish_reason:
                 self.abort(entry.request_id)
         return updates

@@ -101,7 +101,7 @@ def _check(args: argparse.Namespace) -> None:
     if args.plot and not args.plot.parent.is_dir():
         raise FileNotFoundError(f"--plot: there is no folder {args.plot.parent}")
     if args.plot and not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install 'tinyengine[bench]'")
+        raise ValueError("--plot needs matplotlib: install the `bench` extra")
 
 
 class Bench:
@@ -172,7 +172,7 @@ class Bench:
         can_convert = comparable and self.tokenizer is not None and find_spec("ctranslate2")
         if not can_convert and "ctranslate2" in (asked or ()):
             raise ValueError(
-                "ctranslate2 needs pip install 'tinyengine[bench]', a model with a tokenizer, "
+                "ctranslate2 needs the `bench` extra, a model with a tokenizer, "
                 "and float32 on a CPU"
             )
         peers: dict[str, Loader] = {}

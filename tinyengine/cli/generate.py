@@ -11,7 +11,7 @@ from tinyengine.cli.prompt_file import Row, errors_at, read_prompt_file
 from tinyengine.cli.terminal import show
 from tinyengine.completion import Generation
 from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
-from tinyengine.llm import LLM
+from tinyengine.llm import LLM, Encode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,10 +51,11 @@ def _read_rows(args: argparse.Namespace) -> list[Row]:
 
 
 def _prepare(llm: LLM, row: Row, chat: bool) -> Generation:
-    item, encode = row.prompt, llm.encoder.encode
-    if row.messages is not None or chat:
-        item = [{"role": "user", "content": row.prompt}] if row.messages is None else row.messages
-        encode = llm.encoder.encode_chat
+    messages = row.messages
+    if chat and messages is None:
+        messages = [{"role": "user", "content": row.prompt}]
+    item = row.prompt if messages is None else messages
+    encode: Encode = llm.encoder.encode if messages is None else llm.encoder.encode_chat
     with errors_at(row.where):
         [generation] = llm._prepare([item], encode, row.params, {})
     generation.name = row.where

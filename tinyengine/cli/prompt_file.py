@@ -119,7 +119,7 @@ def _make_row(where: str, fields: Any, defaults: SamplingParams) -> Row:
             raise TypeError('expected an object such as {"prompt": "..."}')
         check_option_names(fields, ("prompt", "messages", *SAMPLING_OPTIONS))
         # Tools that export tables write null for an empty cell, and then 5.0 for 5.
-        options = {
+        options: dict[str, Any] = {
             key: int(value) if type(value) is float and value.is_integer() else value
             for key, value in fields.items()
             if value is not None

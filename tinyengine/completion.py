@@ -1,13 +1,11 @@
-"""What a caller gets back, and how it is put together from the engine's updates."""
+"""What a caller gets back, and its fingerprint."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tinyengine.config import check_number
-from tinyengine.detokenizer import Detokenizer
 from tinyengine.protocol import Logprobs
-from tinyengine.scheduler.request import Request, RequestUpdate
 
 
 @dataclass(frozen=True)
@@ -36,51 +34,3 @@ def output_hash(outputs: Completion | Iterable[Completion | Iterable[int]]) -> i
             token = check_number("a token id", token, int, 0)
             fingerprint = (fingerprint * 23 + token) % 1_000_000_007
     return fingerprint
-
-
-class Generation:
-    """One request on its way to becoming a `Completion`."""
-
-    def __init__(self, request: Request, tokenizer: Any, name: str) -> None:
-        self.request = request
-        self.name = name  # what error messages call it
-        self.prompt = list(request.token_ids)
-        self.token_ids: list[int] = []
-        self.logprobs: list[Logprobs] = []
-        self.pieces: list[str] = []
-        self.finish_reason: str | None = None
-        self.error: Exception | None = None
-        self.on_progress: Callable[[int], object] = lambda num_tokens: None
-        self.detokenizer = None
-        if tokenizer is not None:
-            self.detokenizer = Detokenizer(tokenizer, self.prompt, request.params.stop)
-
-    def add(self, update: RequestUpdate) -> int:
-        """Take the update's tokens up to a stop string, and return how many came after it."""
-        before = len(self.token_ids)
-        reason, detokenizer = update.finish_reason, self.detokenizer
-        for token in update.token_ids:
-            self.token_ids.append(token)
-            if detokenizer and token not in self.request.params.stop_token_ids:
-                self.pieces.append(detokenizer.add(token))
-                if detokenizer.stopped:
-                    break
-        if detokenizer and (reason or detokenizer.stopped):
-            self.pieces.append(detokenizer.flush())
-            reason = "stop" if detokenizer.stopped else reason
-        num_taken = len(self.token_ids) - before
-        self.logprobs += update.logprobs[:num_taken]
-        self.on_progress(self.request.params.max_tokens - before if reason else num_taken)
-        if reason == "error":
-            self.error = FloatingPointError(
-                f"{self.name}: the logits for output token {len(self.token_ids)} are not finite; "
-                "the weights may be damaged, or the dtype too narrow for this model"
-            )
-        self.finish_reason = reason  # last, because another thread may be waiting for it
-        return len(update.token_ids) - num_taken
-
-    def completion(self) -> Completion:
-        assert self.finish_reason is not None
-        logprobs = None if self.request.params.logprobs is None else self.logprobs
-        text = "".join(self.pieces)
-        return Completion(text, self.token_ids, self.prompt, self.finish_reason, logprobs)

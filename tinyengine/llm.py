@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 
-from tinyengine.completion import Completion, Generation
+from tinyengine.completion import Completion
 from tinyengine.config import (
     DEFAULT_MODEL,
     ENGINE_OPTIONS,
@@ -22,15 +22,16 @@ from tinyengine.config import (
     check_option_names,
     check_type,
 )
-from tinyengine.dispatcher import Dispatcher
 from tinyengine.engine import Engine
-from tinyengine.models.checkpoint import Checkpoint, open_checkpoint
-from tinyengine.progress import ProgressBar
-from tinyengine.prompts import PromptEncoder, split_conversations, split_prompts
+from tinyengine.frontend.dispatcher import Dispatcher
+from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.progress import ProgressBar
+from tinyengine.frontend.prompts import PromptEncoder, split_conversations, split_prompts
+from tinyengine.loading.checkpoint import Checkpoint, open_checkpoint
 from tinyengine.protocol import Stats
-from tinyengine.runner.startup import load_runner
 from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
+from tinyengine.startup.builder import load_runner
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Encode = Callable[[Any], list[int]]

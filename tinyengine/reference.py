@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tinyengine.config import SamplingParams
-from tinyengine.models.checkpoint import open_checkpoint
-from tinyengine.runner.startup import choose_device, choose_dtype
+from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.startup.choices import choose_device, choose_dtype
 
 
 class Reference:

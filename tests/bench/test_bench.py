@@ -14,7 +14,7 @@ from tinyengine.bench.machine import Limit, Machine
 from tinyengine.bench.race import race, summarise
 from tinyengine.bench.workloads import Workload
 from tinyengine.cli.main import main
-from tinyengine.models.checkpoint import open_checkpoint
+from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.models.toy import save_toy_model
 
 LIMIT = Limit(Machine(100, 1000), num_weights=50, num_head_weights=10, num_bytes=100)

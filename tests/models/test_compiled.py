@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tinyengine import SamplingParams
-from tinyengine.models.compiled import load_compiled_model
+from tinyengine.loading.compiled import load_compiled_model
 from tinyengine.models.linear import Linear
 
 PROMPTS = [[5, 6, 7], [8], list(range(40))]

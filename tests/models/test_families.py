@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.helpers import FAMILIES, random_prompts
-from tests.models.checkpoints import (
+from tests.checkpoints import (
     LLAMA3,
     assert_differ,
     assert_matches_transformers,
@@ -13,6 +12,7 @@ from tests.models.checkpoints import (
     refusal,
     their_logits,
 )
+from tests.helpers import FAMILIES, random_prompts
 from tinyengine.models.layers import ACTIVATIONS
 
 (LONG_PROMPT,) = random_prompts(300)  # well past Llama 3's original length, as it is set here

@@ -17,8 +17,8 @@ import torch
 from tests.helpers import FAMILIES, random_prompts
 from tinyengine import SamplingParams
 from tinyengine.config import EngineConfig
-from tinyengine.models.checkpoint import open_checkpoint
-from tinyengine.models.loader import load_model
+from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.loading.loader import load_model
 
 msgspec = pytest.importorskip("msgspec")
 

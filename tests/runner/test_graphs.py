@@ -15,13 +15,14 @@ from tests.runner.stale_bugs import host_counter, rebinding
 from tinyengine import SamplingParams
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
-from tinyengine.models.checkpoint import open_checkpoint
-from tinyengine.models.loader import load_model
+from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.loading.loader import load_model
 from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
 from tinyengine.reference import Reference
-from tinyengine.runner import graphs, mega_step, model_runner, startup
+from tinyengine.runner import graphs, mega_step, model_runner
 from tinyengine.runner.graphs import Recording, StepGraphs
 from tinyengine.runner.model_runner import ModelRunner
+from tinyengine.startup import choices
 
 on_each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 in_each_graph_mode = pytest.mark.parametrize(
@@ -211,8 +212,8 @@ def run_a_window_on_meta(folder, backend_name, mode, monkeypatch):
     config, device = EngineConfig(dtype="float16"), torch.device("meta")
     checkpoint = open_checkpoint(folder)
     model = load_model(checkpoint, torch.float16, device)
-    spec = startup.attention_spec(checkpoint, config, device)
-    backend = startup.choose_backend(backend_name, spec)
+    spec = choices.attention_spec(checkpoint, config, device)
+    backend = choices.choose_backend(backend_name, spec)
     runner = ModelRunner(model, config, 64, 9, backend, mode and StepGraphs(mode, device))
     new = [NewRequest(i, [1] * 15, EVERY_FEATURE, 32) for i in range(3)]
     scheduled = [ScheduledRequest(i, 14, 1, [], [1 + i, 4 + i]) for i in range(3)]

@@ -20,9 +20,9 @@ from tinyengine.bench.race import Loader, Row, race
 from tinyengine.bench.shapes import SHAPES, save_random_model
 from tinyengine.bench.workloads import Workload
 from tinyengine.config import EngineConfig, check_number
-from tinyengine.models.checkpoint import open_checkpoint
-from tinyengine.runner.memory import CPU_POOL_TOKENS
-from tinyengine.runner.startup import choose_device, choose_dtype
+from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.startup.choices import choose_device, choose_dtype
+from tinyengine.startup.memory import CPU_POOL_TOKENS
 
 JSON_VERSION = 1
 WORKLOADS = ("latency", "chat", "drafts", "pipeline", "lengths", "growth")

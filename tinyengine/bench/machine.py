@@ -13,9 +13,9 @@ import torch
 from safetensors import safe_open
 
 from tinyengine.bench.workloads import Workload
-from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.loading.checkpoint import Checkpoint
+from tinyengine.loading.weights import FLOAT_TYPES
 from tinyengine.models.linear import Linear
-from tinyengine.models.weights import FLOAT_TYPES
 
 
 @dataclass(frozen=True)

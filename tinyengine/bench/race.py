@@ -22,7 +22,7 @@ from tinyengine.bench.engines import Run
 from tinyengine.bench.machine import Limit, memory_mb
 from tinyengine.bench.workloads import Workload
 from tinyengine.completion import output_hash
-from tinyengine.progress import ProgressBar
+from tinyengine.frontend.progress import ProgressBar
 
 Row = dict[str, Any]
 Loader = Callable[[], Callable[[Workload, Run], None]]  # builds one of those in engines.py

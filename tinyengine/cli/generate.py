@@ -9,8 +9,8 @@ from typing import Any
 from tinyengine.cli.options import add_flags, given
 from tinyengine.cli.prompt_file import Row, errors_at, read_prompt_file
 from tinyengine.cli.terminal import show
-from tinyengine.completion import Generation
 from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
+from tinyengine.frontend.generation import Generation
 from tinyengine.llm import LLM, Encode
 
 

@@ -1,1 +1,1 @@
-"""The models, written out in plain PyTorch, and the code that loads their weights."""
+"""The forward passes."""

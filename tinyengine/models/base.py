@@ -1,15 +1,28 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
 from tinyengine.models.linear import Linear
-from tinyengine.models.weights import Weights
 
 HEAD = "lm_head.weight"
+
+
+class Weights(Protocol):
+    """A checkpoint's tensors by name. `take` gives one in the model's dtype, `raw` as stored."""
+
+    dtype: torch.dtype
+    device: torch.device
+    make_linear: type[Linear]
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
+    def raw(self, name: str, *shape: int) -> Tensor: ...
+    def rename(self, old: str, new: str) -> None: ...
+    def __contains__(self, name: str) -> bool: ...
 
 
 def head_sizes(config: Any) -> tuple[int, int, int]:

@@ -5,10 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
-from tinyengine.models.base import Model
+from tinyengine.models.base import Model, Weights
 from tinyengine.models.layers import ACTIVATIONS, Embedding, LayerNorm
 from tinyengine.models.linear import Linear
-from tinyengine.models.weights import Weights
 
 
 class GPT2(Model):

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
-from tinyengine.models.base import Model
+from tinyengine.models.base import Model, Weights
 from tinyengine.models.layers import ACTIVATIONS, Embedding, RMSNorm, RotaryEmbedding
 from tinyengine.models.linear import Linear
-from tinyengine.models.weights import Weights
 
 
 class Llama(Model):

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from tinyengine.config import EngineConfig
-from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.loading.checkpoint import Checkpoint
 
 
 class Job(Struct, kw_only=True):

@@ -12,7 +12,7 @@ import torch
 from msgspec import msgpack
 
 from tinyengine.config import EngineConfig
-from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.pipeline.job import Job, plain_config
 from tinyengine.pipeline.messages import Failure
 from tinyengine.pipeline.rendezvous import Rendezvous

@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from tinyengine.config import EngineConfig
-from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.pipeline.launch import Workers
 from tinyengine.pipeline.messages import Failure, Lost, Message, Result, Work, decode, encode
 from tinyengine.pipeline.ring import Ring

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tinyengine.config import EngineConfig
-from tinyengine.models.checkpoint import Checkpoint
+from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.pipeline.link import Link
 from tinyengine.pipeline.messages import Failure, Work
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats

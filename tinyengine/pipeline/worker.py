@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 from msgspec import msgpack
 
-from tinyengine.models.loader import load_model
+from tinyengine.loading.loader import load_model
 from tinyengine.pipeline.job import Job
 from tinyengine.pipeline.messages import Failure
 from tinyengine.pipeline.rendezvous import Rendezvous, Report
 from tinyengine.pipeline.ring import Ring
 from tinyengine.pipeline.stage import StageRunner, serve, split_layers
-from tinyengine.runner.memory import check_pool_fits, choose_num_blocks, working_memory
-from tinyengine.runner.startup import attention_spec, choose_backend, choose_device
+from tinyengine.startup.choices import attention_spec, choose_backend, choose_device
+from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, working_memory
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from tests.models.checkpoints import (
+from tests.checkpoints import (
     INDEX,
     LFS_POINTER,
     LLAMA3,
@@ -18,7 +18,7 @@ from tests.models.checkpoints import (
     refusal,
 )
 from tinyengine import LLM, SamplingParams
-from tinyengine.models.checkpoint import open_checkpoint
+from tinyengine.loading.checkpoint import open_checkpoint
 
 
 def test_sampling_defaults_do_not_apply(toy, folder, make_llm, expected):

@@ -6,7 +6,12 @@ import pytest
 import torch
 
 from tests.toy_tokenizers import BOS, KINDS, VOCAB_SIZE, decode, toy_tokenizer
-from tinyengine.prompts import PIECE_CHARS, PromptEncoder, split_conversations, split_prompts
+from tinyengine.frontend.prompts import (
+    PIECE_CHARS,
+    PromptEncoder,
+    split_conversations,
+    split_prompts,
+)
 
 TOKENIZER = toy_tokenizer("byte_level")
 ENCODER = PromptEncoder(TOKENIZER, VOCAB_SIZE, max_model_len=64)

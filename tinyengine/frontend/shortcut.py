@@ -14,8 +14,8 @@ from tinyengine.config import (
     check_option_names,
     check_type,
 )
+from tinyengine.frontend.prompts import split_prompts
 from tinyengine.llm import LLM
-from tinyengine.prompts import split_prompts
 
 _lock = threading.RLock()
 _last: tuple[tuple[object, EngineConfig], LLM] | None = None

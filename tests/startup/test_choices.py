@@ -16,8 +16,8 @@ from tests.runner.stale_bugs import host_counter, rebinding
 from tinyengine import SamplingParams
 from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
-from tinyengine.runner import startup
-from tinyengine.runner.self_check import check_backend
+from tinyengine.startup import choices
+from tinyengine.startup.self_check import check_backend
 
 PROMPTS, PARAMS = random_prompts(14, 3), SamplingParams(max_tokens=5)
 GRAPH_MODE = {"cpu": "replay", "cuda": "cuda"}
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*(start-up check|did not load)")
 @pytest.fixture
 def start(device, make_llm, monkeypatch):
     """An LLM that goes through a GPU's start-up, even on a CPU."""
-    monkeypatch.setattr(startup, "is_gpu", lambda device: True)
+    monkeypatch.setattr(choices, "is_gpu", lambda device: True)
     defaults = {"dtype": "float32", "graph_mode": GRAPH_MODE[device], "num_blocks": 16}
     return lambda folder=None, **options: make_llm(folder, device=device, **defaults | options)
 
@@ -182,8 +182,8 @@ def test_the_package_runs_without_triton_or_flashinfer(toy, expected):
 import sys
 sys.modules.update(triton=None, flashinfer=None)  # importing either now fails
 from tinyengine import LLM
-from tinyengine.runner import startup
-startup.is_gpu = lambda device: True
+from tinyengine.startup import choices
+choices.is_gpu = lambda device: True
 llm = LLM({str(toy())!r}, device="cpu", graph_mode="replay")
 print([output.token_ids for output in llm.generate({PROMPTS}, max_tokens=5)])
 LLM({str(toy())!r}, device="cpu", attention_backend="triton")

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from tests.helpers import DISTILGPT2, SMOLLM
-from tests.models.checkpoints import (
+from tests.checkpoints import (
     add_tokenizer,
     assert_same,
     edit_config,
@@ -19,7 +18,8 @@ from tests.models.checkpoints import (
     shard,
     their_logits,
 )
-from tinyengine.models.checkpoint import open_checkpoint
+from tests.helpers import DISTILGPT2, SMOLLM
+from tinyengine.loading.checkpoint import open_checkpoint
 
 REPO, COMMIT = "owner/toy", "c" * 40
 

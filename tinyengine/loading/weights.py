@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tinyengine.models.files import damaged, one_line, refuse_lfs_pointer
+from tinyengine.loading.files import damaged, one_line, refuse_lfs_pointer
+from tinyengine.loading.refusals import QUANTISED
 from tinyengine.models.linear import Linear
-from tinyengine.models.support import QUANTISED
 
 # Buffers that older versions of transformers saved beside the weights. They are recomputed here.
 NOT_WEIGHTS = re.compile(r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.\w+)")

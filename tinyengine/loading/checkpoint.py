@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tinyengine.models.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
-from tinyengine.models.source import GGUF, Source, find_source
-from tinyengine.models.support import OWN_CODE, check_config, check_settings
+from tinyengine.loading.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
+from tinyengine.loading.refusals import OWN_CODE, check_config, check_settings
+from tinyengine.loading.source import GGUF, Source, find_source
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = (

@@ -9,8 +9,8 @@ from safetensors.torch import load, save
 
 from tests.helpers import random_prompts
 from tinyengine import LLM
-from tinyengine.models.checkpoint import open_checkpoint
-from tinyengine.models.loader import load_model
+from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.loading.loader import load_model
 from tinyengine.reference import Reference
 
 (PROMPT,) = random_prompts(24)

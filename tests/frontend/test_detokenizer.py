@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from tests.helpers import DISTILGPT2, SMOLLM
 from tests.toy_tokenizers import BOS, EOS, KINDS, VOCAB_SIZE, WORDS, decode, toy_tokenizer
-from tinyengine.detokenizer import Detokenizer
+from tinyengine.frontend.detokenizer import Detokenizer
 
 BAD = "\N{REPLACEMENT CHARACTER}"
 PROPERTY = settings(

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import FAMILIES
-from tests.models.checkpoints import (
+from tests.checkpoints import (
     INDEX,
     LFS_POINTER,
     PROMPT,
@@ -20,6 +19,7 @@ from tests.models.checkpoints import (
     their_logits,
     write_tensors,
 )
+from tests.helpers import FAMILIES
 from tinyengine import SamplingParams
 
 EMBEDDINGS = {"llama": "model.embed_tokens.weight", "gpt2": "transformer.wte.weight"}

@@ -17,7 +17,7 @@ import tinyengine
 from tests.helpers import ids, random_prompts
 from tests.toy_tokenizers import decode, save_text_model, toy_tokenizer
 from tinyengine import SamplingParams
-from tinyengine.completion import Generation
+from tinyengine.frontend.generation import Generation
 from tinyengine.models.toy import save_toy_model
 
 PROMPTS = random_prompts(9, 3, vocab_size=90)  # none ends inside a character

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tinyengine.loading.checkpoint import Checkpoint
+from tinyengine.loading.loader import load_model
 from tinyengine.models.base import Model
-from tinyengine.models.checkpoint import Checkpoint
 from tinyengine.models.linear import Linear
-from tinyengine.models.loader import load_model
 
 
 class CompilableLinear(Linear):

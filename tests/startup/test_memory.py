@@ -7,8 +7,8 @@ import torch
 
 from tinyengine.attention.backend import AttentionSpec
 from tinyengine.config import EngineConfig
-from tinyengine.runner import memory, startup
-from tinyengine.runner.memory import choose_num_blocks, working_memory
+from tinyengine.startup import builder, memory
+from tinyengine.startup.memory import choose_num_blocks, working_memory
 
 GIB = 2**30
 # Llama-3.1-8B: 32 layers of 8 KV heads of 128 make a block of 16 tokens 2 MiB.
@@ -57,6 +57,6 @@ def test_a_pool_that_cannot_fit_is_refused(pool_gib):
 def test_a_containers_limit_refuses_a_pool_before_the_weights_load(make_llm, monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text(f"{GIB}\n")
     monkeypatch.setattr(memory, "CONTAINER_LIMIT", tmp_path / "memory.max")
-    monkeypatch.delattr(startup, "load_model")
+    monkeypatch.delattr(builder, "load_model")
     with pytest.raises(ValueError, match="needs 2.0 GiB.*has 1.0 GiB"):
         make_llm(num_blocks=2**17)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.models.checkpoints import LLAMA3, edit_config, refusal
+from tests.checkpoints import LLAMA3, edit_config, refusal
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 

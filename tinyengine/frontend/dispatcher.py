@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
-from tinyengine.completion import Generation
 from tinyengine.engine import Engine
+from tinyengine.frontend.generation import Generation
 
 Steps = Generator[tuple[Generation, bool], None, None]
 

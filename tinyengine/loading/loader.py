@@ -2,12 +2,12 @@
 
 import torch
 
+from tinyengine.loading.checkpoint import Checkpoint
+from tinyengine.loading.weights import Weights
 from tinyengine.models.base import Model
-from tinyengine.models.checkpoint import Checkpoint
 from tinyengine.models.gpt2 import GPT2
 from tinyengine.models.linear import Linear
 from tinyengine.models.llama import Llama
-from tinyengine.models.weights import Weights
 
 
 def load_model(

@@ -1,0 +1,1 @@
+"""Between a caller and the engine: prompts, text, concurrent calls and progress."""

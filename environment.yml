@@ -10,6 +10,7 @@ dependencies:
   - huggingface_hub
   - jinja2
   - msgspec>=0.19
+  - numba>=0.63
   - numpy>=1.26
   - safetensors
   - tqdm

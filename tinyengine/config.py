@@ -19,7 +19,8 @@ MAX_SEED = 2**63 - 1
 
 CHOICES = {
     "dtype": ("auto", "float16", "bfloat16", "float32", "float64"),
-    "attention_backend": ("auto", "torch", "triton", "flashinfer"),
+    "kernels": ("auto", "torch", "numba"),
+    "attention_backend": ("auto", "torch", "numba", "triton", "flashinfer"),
     "graph_mode": ("auto", "off", "cuda", "replay"),
 }
 
@@ -74,9 +75,10 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     max_model_len: int | None = None
     enable_prefix_caching: bool = True
+    kernels: str = "auto"
     attention_backend: str = "auto"
     graph_mode: str = "auto"
-    compile: bool = False
+    compile: bool = False  # it changes nothing, since compiled kernels are the default
     num_speculative_tokens: int = 0
     pipeline_parallel_size: int = 1
 

@@ -126,6 +126,7 @@ def test_a_closed_pipe_ends_quietly(model):
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "-m", "tinyengine", "generate", "--model", model, "hello"]
+    command += ["--dtype", "float64"]  # in float32, a first run says that it is compiling
     done = subprocess.run(
         command, stdout=writer, stderr=subprocess.PIPE, cwd=Path(__file__).parents[2]
     )

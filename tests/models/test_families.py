@@ -13,7 +13,7 @@ from tests.checkpoints import (
     their_logits,
 )
 from tests.helpers import FAMILIES, random_prompts
-from tinyengine.models.layers import ACTIVATIONS
+from tinyengine.kernels.interface import ACTIVATIONS
 
 (LONG_PROMPT,) = random_prompts(300)  # well past Llama 3's original length, as it is set here
 

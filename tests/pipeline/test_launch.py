@@ -141,7 +141,6 @@ def test_a_start_that_is_cut_short_leaves_no_worker(make_llm, spawned, monkeypat
     [
         ({"pipeline_parallel_size": 3}, "only 2 layers"),
         ({"graph_mode": "replay"}, "graph_mode='replay'"),
-        ({"compile": True}, "compile=True"),
     ],
 )
 def test_what_stages_cannot_do_is_refused_before_any_starts(make_llm, spawned, options, cause):

@@ -19,10 +19,10 @@ def host_counter(monkeypatch):
     """The step number is kept in a Python integer."""
     step, run_window, counter = model_runner.decode_step, model_runner.run_window, [0]
 
-    def planted(window, get_logits):
+    def planted(window, *args):
         window.step.fill_(counter[0])
         counter[0] += 1
-        step(window, get_logits)
+        step(window, *args)
 
     def run_from_zero(*args):
         counter[0] = 0

@@ -91,7 +91,7 @@ def test_a_planted_bug_changes_the_hash(make_llm, expected, toy, monkeypatch, fa
 
     def buggy_step(window):
         old = dataclasses.asdict(window.metadata) | {"input_ids": window.input_ids.clone()}
-        mega_step.decode_step(window, runner.get_logits)
+        mega_step.decode_step(window, runner.get_logits, runner.model.kernels)
         BUGS[bug](window, old)
 
     monkeypatch.setattr(runner, "decode_step", buggy_step)

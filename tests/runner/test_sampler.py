@@ -9,8 +9,10 @@ from transformers import (
 
 from tests.helpers import ids, random_prompts
 from tinyengine import SamplingParams
+from tinyengine.kernels.torch_sampler import gumbel_noise
 from tinyengine.reference import Reference
-from tinyengine.runner.sampler import build_sampling_batch, gumbel_noise, sample
+from tinyengine.runner.sampler import build_sampling_batch
+from tinyengine.startup.choices import choose_kernels
 
 VOCAB, DRAWS, HISTORY = 24, 20_000, [0, 3, 5, 8, 13, 21]
 LOGITS = torch.randn(VOCAB, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -49,7 +51,9 @@ def p_value(tokens, probs):
     ],
     ids=str,
 )
-def test_draws_follow_the_exact_distribution(options, varying):
+@pytest.mark.parametrize("kernels", ["torch", "numba"])
+def test_draws_follow_the_exact_distribution(kernels, options, varying):
+    sample = choose_kernels(kernels, torch.float32, torch.device("cpu")).sample
     params = SamplingParams(**options, seed=2**63 - 1)
     batch = build_sampling_batch([params] * DRAWS, [HISTORY] * DRAWS, VOCAB)
     positions = torch.full((DRAWS,), 6)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from tests.attention.dense import make_spec
 from tests.attention.flashinfer_stand_in import need_flashinfer
@@ -163,6 +164,8 @@ def test_the_check_passes_at_the_limits_of_the_options(device, options, start, t
     ("options", "cause"),
     [
         ({"graph_mode": "cuda"}, "needs a CUDA device"),
+        ({"kernels": "numba"}, "takes float32 on a CPU, not torch.float64"),
+        ({"attention_backend": "numba"}, "takes float32 on a CPU"),
         ({"attention_backend": "flashinfer", "dtype": "float16"}, "'flashinfer'.*head sizes"),
         ({"attention_backend": "flashinfer", "graph_mode": "replay"}, "cannot record"),
     ],
@@ -172,9 +175,50 @@ def test_an_impossible_choice_is_refused_with_its_cause(options, cause, make_llm
         make_llm(**options)
 
 
-def test_a_cpu_gets_plain_pytorch(make_llm):
-    llm = make_llm(dtype="auto")
-    assert (backend_of(llm), llm.engine.runner.graphs) == ("TorchBackend", None)
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ({}, ("numba", "NumbaBackend", True)),
+        ({"graph_mode": "off"}, ("numba", "NumbaBackend", False)),
+        ({"kernels": "torch"}, ("torch", "NumbaBackend", False)),
+        ({"attention_backend": "torch"}, ("numba", "TorchBackend", False)),
+        ({"dtype": "bfloat16"}, ("torch", "TorchBackend", False)),
+        ({"dtype": "float64"}, ("torch", "TorchBackend", False)),
+    ],
+    ids=str,
+)
+def test_what_a_cpu_gets(make_llm, options, chosen):
+    llm = make_llm(**{"dtype": "auto"} | options)
+    runner = llm.engine.runner
+    assert (runner.model.kernels.name, backend_of(llm), runner.graphs is not None) == chosen
+
+
+@pytest.mark.parametrize(
+    "op", ["product", "add_norm", "rotation", "norm_rotate", "activate", "sample", "top_logprobs"]
+)
+def test_a_planted_wrong_kernel_is_caught(op, make_llm, toy, expected, monkeypatch):
+    from tinyengine.kernels import cpu
+
+    right = getattr(cpu, op)
+    monkeypatch.setattr(cpu, op, lambda *args: tree_map(lambda x: x.roll(1, -1), right(*args)))
+    with pytest.raises(RuntimeError, match="kernels='numba' failed its start-up check.*not"):
+        make_llm(dtype="auto", kernels="numba")
+    with pytest.warns(UserWarning, match="kernels='numba' failed its start-up check"):
+        llm = make_llm(dtype="auto")
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
+
+
+def test_without_numba_auto_warns_and_falls_back(make_llm, toy, expected, monkeypatch):
+    for name in [name for name in sys.modules if "kernels.cpu" in name or "numba_backend" in name]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "numba", None)  # importing it now fails
+    with pytest.warns(UserWarning, match="ModuleNotFoundError.*numba") as caught:
+        llm = make_llm(dtype="auto")
+    assert [str(warning.message).split("=")[0] for warning in caught] == [
+        "kernels",
+        "attention_backend",
+    ]
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
 
 
 def test_the_package_runs_without_triton_or_flashinfer(toy, expected):

@@ -20,7 +20,6 @@ class Group:
     tokens: slice  # their G * Q tokens in the flat batch
     entries: Tensor  # [G, kv_heads, K] where each key is, in a cache of [slots * kv_heads]
     mask: Tensor  # [G, 1, Q, K] 0 where a query may look, -inf elsewhere
-    bags: Tensor | None  # [G * heads, K] `entries` again, for each query head
 
 
 class TorchBackend(AttentionBackend):
@@ -62,13 +61,7 @@ class TorchBackend(AttentionBackend):
         last_visible = metadata.seq_lens[row_ids] + from_end  # [G, Q]
         hidden = key_positions > last_visible[:, None, :, None]
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-
-        # A weighted sum of rows of a table is an "embedding bag". The CPU has a fast float32
-        # kernel for that, which reads the values where they lie and gathers no copy of them.
-        bags = None
-        if device.type == "cpu" and dtype == torch.float32 and len(from_end) == 1:
-            bags = entries.repeat_interleave(self.spec.num_heads // kv_heads, dim=1).flatten(0, 1)
-        return Group(tokens, entries, mask, bags)
+        return Group(tokens, entries, mask)
 
 
 def group_rows(metadata: AttentionMetadata) -> Iterator[range]:
@@ -97,11 +90,7 @@ def _attend_decodes(group: Group, query: Tensor, keys: Tensor, values: Tensor) -
     q = query.unflatten(1, (group.entries.shape[1], -1)).to(wide)  # [G, kv_heads, sharing, dim]
     k = F.embedding(group.entries, keys).to(wide)  # [G, kv_heads, K, dim]
     weights = torch.add(group.mask, q @ k.mT, alpha=q.shape[-1] ** -0.5).softmax(dim=-1)
-    if group.bags is None:
-        return (weights.to(query.dtype) @ F.embedding(group.entries, values)).flatten(1, 2)
-    weights = weights.view_as(group.bags)
-    out = F.embedding_bag(group.bags, values, mode="sum", per_sample_weights=weights)
-    return out.view_as(query)
+    return (weights.to(query.dtype) @ F.embedding(group.entries, values)).flatten(1, 2)
 
 
 def _attend_chunks(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:

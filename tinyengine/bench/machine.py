@@ -15,7 +15,8 @@ from safetensors import safe_open
 from tinyengine.bench.workloads import Workload
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.loading.weights import FLOAT_TYPES
-from tinyengine.models.linear import Linear
+from tinyengine.models.layers import Linear
+from tinyengine.startup.choices import choose_kernels
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
     size = 1024 if device.type == "cpu" else 8192
     array = torch.ones(2**27 if device.type == "cpu" else 2**29, device=device)
     square = torch.randn(size, size, device=device, dtype=dtype)
-    multiply = partial(Linear(square, None, dtype), square)
+    multiply = partial(Linear(choose_kernels("auto", dtype, device), square, None, dtype), square)
     return Machine(array.nbytes / fastest(array.sum), 2 * size**3 / fastest(multiply))
 
 

@@ -2,11 +2,12 @@
 
 import torch
 
+from tinyengine.kernels.interface import Kernels
+from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.loading.weights import Weights
 from tinyengine.models.base import Model
 from tinyengine.models.gpt2 import GPT2
-from tinyengine.models.linear import Linear
 from tinyengine.models.llama import Llama
 
 
@@ -15,7 +16,7 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     layer_ids: range | None = None,
-    make_linear: type[Linear] = Linear,
+    kernels: Kernels = TORCH_KERNELS,
 ) -> Model:
     config = checkpoint.config
     family = GPT2 if config.model_type == "gpt2" else Llama
@@ -23,8 +24,7 @@ def load_model(
 
     # A dry run finds a missing, misshapen or extra tensor before gigabytes are read.
     dry_run = Weights(checkpoint.weight_files, dtype, torch.device("meta"))
-    family(config, dry_run, all_layers)
+    family(config, dry_run, TORCH_KERNELS, all_layers)
     dry_run.check_all_used()
     weights = Weights(checkpoint.weight_files, dtype, device)
-    weights.make_linear = make_linear
-    return family(config, weights, all_layers if layer_ids is None else layer_ids)
+    return family(config, weights, kernels, all_layers if layer_ids is None else layer_ids)

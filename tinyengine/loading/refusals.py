@@ -7,7 +7,7 @@ one that transformers reads for these families is either implemented or refused 
 import math
 from typing import Any
 
-from tinyengine.models.layers import ACTIVATIONS
+from tinyengine.kernels.interface import ACTIVATIONS
 
 # Each model_type, and its classes that can predict a next token: with a head, and tied without.
 FAMILIES = {

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tinyengine.loading.files import damaged, one_line, refuse_lfs_pointer
 from tinyengine.loading.refusals import QUANTISED
-from tinyengine.models.linear import Linear
 
 # Buffers that older versions of transformers saved beside the weights. They are recomputed here.
 NOT_WEIGHTS = re.compile(r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.\w+)")
@@ -24,7 +23,6 @@ class Weights:
 
     def __init__(self, files: Iterable[Path], dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self.make_linear = Linear  # compile=True puts a subclass here
         self.locations: dict[str, tuple[Path, str]] = {}  # our name -> file, name in the file
         for file in files:
             for key in _weight_keys(file):
@@ -54,6 +52,13 @@ class Weights:
     def take(self, name: str, *shape: int) -> Tensor:
         """A tensor on the model's device, in the model's dtype."""
         return self.raw(name, *shape).to(self.dtype)
+
+    def stack(self, sizes: dict[str, int], *shape: int) -> Tensor:
+        """The raw tensors of these names and lengths, end to end."""
+        parts = [self.raw(name, size, *shape) for name, size in sizes.items()]
+        if self.device.type == "meta":  # there, `cat` would spend seconds on importing a compiler
+            return torch.empty(sum(sizes.values()), *shape, dtype=parts[0].dtype, device="meta")
+        return torch.cat(parts)
 
     def raw(self, name: str, *shape: int) -> Tensor:
         """A tensor on the model's device, in the dtype that it was saved in."""

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
-from tinyengine.models.linear import Linear
+from tinyengine.kernels.interface import Kernels
+from tinyengine.models.layers import AddNorm, Linear
 
 HEAD = "lm_head.weight"
 
@@ -17,10 +18,10 @@ class Weights(Protocol):
 
     dtype: torch.dtype
     device: torch.device
-    make_linear: type[Linear]
 
     def take(self, name: str, *shape: int) -> Tensor: ...
     def raw(self, name: str, *shape: int) -> Tensor: ...
+    def stack(self, sizes: dict[str, int], *shape: int) -> Tensor: ...
     def rename(self, old: str, new: str) -> None: ...
     def __contains__(self, name: str) -> bool: ...
 
@@ -40,8 +41,12 @@ class Model(ABC):
     as it is built, and so no weight can be left at an initial value.
     """
 
-    def __init__(self, config: Any, weights: Weights, layer_ids: range) -> None:
+    norm: AddNorm
+    head: Linear
+
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels, layer_ids: range) -> None:
         self.config = config  # transformers' own
+        self.kernels = kernels
         self.dtype, self.device = weights.dtype, weights.device
         self.layer_ids = layer_ids
         self.is_first = layer_ids.start == 0
@@ -62,13 +67,14 @@ class Model(ABC):
     def run_layers(self, hidden: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[T, hidden] -> [T, hidden]"""
 
-    @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """[N, hidden] -> [N, vocab], for just the N tokens that are sampled from."""
+        """[..., hidden] -> [..., vocab], for just the tokens that are sampled from."""
+        _, x = self.norm(hidden.reshape(-1, hidden.shape[-1]), None)
+        return self.head(x).view(*hidden.shape[:-1], self.vocab_size)
 
     def _load_head(self, weights: Weights, embedding_name: str) -> Linear:
         """A stored head is used even if the config says that it is tied, as in transformers."""
         tied = self.config.tie_word_embeddings and HEAD not in weights
         name = embedding_name if tied else HEAD
         weight = weights.raw(name, self.vocab_size, self.hidden_size)
-        return weights.make_linear(weight, None, self.dtype)
+        return Linear(self.kernels, weight, None, self.dtype)

@@ -1,22 +1,14 @@
 """The pieces that the model families share. Tensors are flat: T tokens, and no batch axis."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
-}
+from tinyengine.kernels.interface import Kernels
 
 
 @dataclass
@@ -28,43 +20,39 @@ class Embedding:
         return self.table.index_select(0, ids).to(self.dtype)
 
 
-@dataclass
-class RMSNorm:
-    weight: Tensor
-    eps: float
+class Linear:
+    """x [T, in] -> x @ weight.T + bias [T, out]. `weight` comes in the checkpoint's own dtype."""
+
+    def __init__(
+        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        self.kernels, self.weight, self.bias = kernels, kernels.pack(weight, dtype), bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return self.kernels.product(x, self.weight, self.bias)
 
 
 @dataclass
-class LayerNorm:
+class AddNorm:
+    """Adds a block's result to the residual stream. Returns the sum, and the next block's input."""
+
+    kernels: Kernels
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None  # LayerNorm has one, and RMSNorm has none
     eps: float
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+    def __call__(self, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.kernels.add_norm(hidden, update, self.weight, self.bias, self.eps)
 
 
-class RotaryEmbedding:
-    """Turns each pair of channels (i, i + head_dim / 2) by an angle that grows with position."""
-
-    def __init__(self, rope: Mapping[str, Any], head_dim: int, device: torch.device) -> None:
-        # float32 whatever the model's dtype, because that is what the checkpoints were trained on.
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        frequencies = 1.0 / rope["rope_theta"] ** exponents
-        if rope["rope_type"] == "llama3":
-            frequencies = _stretch_for_long_contexts(frequencies, rope)
-        self.frequencies = frequencies.to(device)
-
-    def at(self, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        """A function that rotates [T, heads, head_dim], for all layers of one pass to share."""
-        angles = positions[:, None, None] * self.frequencies  # [T, 1, head_dim / 2]
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        half = len(self.frequencies)
-        return lambda x: torch.addcmul(x * cos, x.roll(half, -1), sin)
+def rope_frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
+    """[head_dim / 2] how far each pair of channels turns from one position to the next."""
+    # float32 whatever the model's dtype, because that is what the checkpoints were trained on.
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    frequencies = 1.0 / rope["rope_theta"] ** exponents
+    if rope["rope_type"] == "llama3":
+        return _stretch_for_long_contexts(frequencies, rope)
+    return frequencies
 
 
 def _stretch_for_long_contexts(frequencies: Tensor, rope: Mapping[str, Any]) -> Tensor:

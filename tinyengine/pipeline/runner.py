@@ -50,8 +50,8 @@ def _check_options(config: EngineConfig, num_layers: int) -> None:
         raise ValueError(
             f"pipeline_parallel_size={num_stages}, but the model has only {num_layers} layers"
         )
-    if config.compile or config.graph_mode not in ("auto", "off"):
-        option = "compile=True" if config.compile else f"graph_mode={config.graph_mode!r}"
+    if config.graph_mode not in ("auto", "off"):
         raise ValueError(
-            f"pipeline stages run eagerly: leave out {option}, or set pipeline_parallel_size=1"
+            f"pipeline stages run eagerly: leave out graph_mode={config.graph_mode!r}, "
+            "or set pipeline_parallel_size=1"
         )

@@ -17,7 +17,7 @@ from tinyengine.pipeline.messages import Failure
 from tinyengine.pipeline.rendezvous import Rendezvous, Report
 from tinyengine.pipeline.ring import Ring
 from tinyengine.pipeline.stage import StageRunner, serve, split_layers
-from tinyengine.startup.choices import attention_spec, choose_backend, choose_device
+from tinyengine.startup.choices import attention_spec, choose_backend, choose_device, choose_kernels
 from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, working_memory
 
 
@@ -46,7 +46,8 @@ def start(job: Job, rendezvous: Rendezvous) -> tuple[StageRunner, Ring]:
     spec = attention_spec(checkpoint, config, device)
     if config.num_blocks:
         check_pool_fits(config.num_blocks, spec, len(layer_ids))
-    model = load_model(checkpoint, spec.dtype, device, layer_ids)
+    kernels = choose_kernels(config.kernels, spec.dtype, device)
+    model = load_model(checkpoint, spec.dtype, device, layer_ids, kernels)
     backend = choose_backend(config.attention_backend, spec)
 
     # Stages that share a device must leave room for each other's part of the cache.

@@ -6,19 +6,21 @@ owns one `Window`, and a new batch is copied into it.
 
 import copy
 import gc
+import inspect
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tinyengine.protocol import SCRATCH_BLOCK
+from tinyengine.runner import mega_step
 from tinyengine.runner.device import leaves, next_power_of_two, upload, upload_into
 from tinyengine.runner.mega_step import Window
+from tinyengine.runner.recording import Pool, Recording
 
 Step = Callable[[], None]
 MAX_GRAPHS = 64
@@ -30,9 +32,35 @@ class StepGraphs:
 
     def __init__(self, mode: str, device: torch.device) -> None:
         self.mode, self.device = mode, device
-        self.graphs: OrderedDict[Hashable, tuple[Window, Step]] = OrderedDict()
+        self.graphs: OrderedDict[Hashable, tuple[Window, Any]] = OrderedDict()
+        self.captured_from: list[Any] = []
         if mode == "cuda":
             self.stream = torch.cuda.Stream(device)  # the default stream cannot be captured
+
+    def accept(self, runner: Any) -> bool:
+        """Whether this runner's step is to be graphed. Graphs of any other code are dropped."""
+        source = [runner.kv_cache.data_ptr(), torch.get_num_threads()]
+        for part in _step_parts(runner):  # weakly, or the runner would keep itself alive
+            source.append(weakref.WeakMethod(part) if inspect.ismethod(part) else part)
+        if source != self.captured_from:
+            self.graphs.clear()
+            self.captured_from = source
+        return True
+
+    def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:
+        """Pad a batch's length bounds, longest first, to one of the few shapes that get a graph.
+
+        Rows and lengths are rounded up to powers of two. With `per_row`, rows 0, 1, 2-3, 4-7 and
+        so on each get a bound of their own, so that short rows do not pay for a long one.
+
+        >>> StepGraphs("replay", torch.device("cpu")).pad([3000, 300, 20], 8192, per_row=True)
+        [4096, 512, 256, 256]
+        """
+        bounds = []
+        for row in range(next_power_of_two(len(max_seq_lens))):
+            leader = max_seq_lens[next_power_of_two(row + 1) // 2 if per_row else 0]
+            bounds.append(min(max(next_power_of_two(leader), MIN_CONTEXT), max_model_len))
+        return bounds
 
     def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, Step]:
         """Copy a host window into its graph's own. Returns that one, and the replay function."""
@@ -85,39 +113,56 @@ class StepGraphs:
         return graph.replay
 
 
-class Recording(TorchDispatchMode):
-    """A stand-in for a CUDA graph on any device, which goes stale in the same ways."""
+class CpuGraphs(StepGraphs):
+    """Replay for the CPU kernels. There a padding row, or a rehearsal, costs what a real one does.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.ops: list[tuple[Any, ...]] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if isinstance(result, int | float) and isinstance(args[0], Tensor):
-            raise RuntimeError(f"{op} reads a tensor's value on the host, which a graph cannot do")
-        self.ops.append((op, args, kwargs or {}, result))
-        return result
-
-    def replay(self) -> None:
-        for op, args, kwargs, recorded in self.ops:
-            fresh = op(*args, **kwargs)
-            for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
-                if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)  # later ops read the recorded tensor
-
-
-def bucket_bounds(max_seq_lens: Sequence[int], max_model_len: int, per_row: bool) -> list[int]:
-    """Pad a batch's length bounds, longest first, to one of the few shapes that get a graph.
-
-    Rows and lengths are rounded up to powers of two. With `per_row`, rows 0, 1, 2-3, 4-7 and so
-    on each get a bound of their own, so that short rows do not pay for a long one.
-
-    >>> bucket_bounds([3000, 300, 20], 8192, per_row=True)
-    [4096, 512, 256, 256]
+    If `optional`, code that is not the package's own runs eagerly: it may read tensors' values.
     """
-    bounds = []
-    for row in range(next_power_of_two(len(max_seq_lens))):
-        leader = next_power_of_two(row + 1) // 2 if per_row else 0
-        bounds.append(min(max(next_power_of_two(max_seq_lens[leader]), MIN_CONTEXT), max_model_len))
-    return bounds
+
+    def __init__(self, optional: bool) -> None:
+        super().__init__("replay", torch.device("cpu"))
+        self.optional, self.temporaries = optional, Pool()
+
+    def accept(self, runner: Any) -> bool:
+        homes = (
+            getattr(part, "__globals__", {}).get("__name__", "") for part in _step_parts(runner)
+        )
+        is_stock = all(home.startswith("tinyengine.") for home in homes)
+        return (is_stock or not self.optional) and super().accept(runner)
+
+    def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:
+        return super().pad(max_seq_lens, max_model_len, per_row)[: len(max_seq_lens)]
+
+    def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, Step]:
+        run: Any
+        static, run = super().load(window, step)
+        return static, partial(run, partial(step, static))
+
+    def _capture(self, window: Window, step: Step) -> Any:
+        return _RecordedInUse(self.temporaries)
+
+
+class _RecordedInUse:
+    """The first real step is the warm-up, the second is recorded, and the rest replay it."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.is_warm = pool, False
+        self.recording: Recording | None = None
+
+    def __call__(self, step: Step) -> None:
+        if self.recording:
+            self.recording.replay()
+        elif self.is_warm:
+            recording = Recording(self.pool)
+            recording.run(step)
+            self.recording = recording
+        else:
+            step()
+            self.is_warm = True
+
+
+def _step_parts(runner: Any) -> list[Any]:
+    """The functions inside a decode step that a reader may override or patch, at any time."""
+    model, own = runner.model, (runner.decode_step, runner.get_logits, runner.forward)
+    others = runner.backend.prepare, mega_step.advance_metadata
+    return [*own, model.embed, model.run_layers, model.logits, *others]

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata, advance_metadata
+from tinyengine.kernels.interface import Kernels, SamplingBatch
 from tinyengine.protocol import NON_FINITE
 from tinyengine.runner.batch import RequestState
-from tinyengine.runner.device import next_power_of_two
-from tinyengine.runner.sampler import SamplingBatch, build_sampling_batch, sample, top_logprobs
+from tinyengine.runner.device import next_power_of_two, tensor
+from tinyengine.runner.sampler import build_sampling_batch
 
 NO_TOKEN = -1  # what a row records once it has ended
 
@@ -36,18 +37,21 @@ class Window:
     logprobs: Tensor  # [S, R, count, 2]
 
 
-def decode_step(window: Window, get_logits: Callable[[Tensor, AttentionMetadata], Tensor]) -> None:
+def decode_step(
+    window: Window, get_logits: Callable[[Tensor, AttentionMetadata], Tensor], kernels: Kernels
+) -> None:
     """One step. It reads no value and rebinds no name, so it can be captured and replayed."""
     metadata, active = window.metadata, window.active
 
     # Forward and sample. The new token's position is the length so far.
     logits = get_logits(window.input_ids, metadata)
-    tokens = sample(logits, metadata.seq_lens, window.sampling)
+    tokens = kernels.sample(logits, metadata.seq_lens, window.sampling)
 
     # Store.
     window.tokens.index_copy_(0, window.step, torch.where(active, tokens, NO_TOKEN)[None])
     if count := window.sampling.num_logprobs:
-        window.logprobs.index_copy_(0, window.step, top_logprobs(logits, tokens, count)[None])
+        logprobs = kernels.top_logprobs(logits, tokens, count)
+        window.logprobs.index_copy_(0, window.step, logprobs[None])
     window.step.add_(1)
 
     # Test for the end. A row cannot leave the batch, so it freezes instead.
@@ -76,18 +80,18 @@ def build_window(
 ) -> Window:
     params = [request.params for request in requests]
     sampling = build_sampling_batch(params, [request.token_ids for request in requests], vocab_size)
-    max_lens = torch.tensor([request.max_len for request in requests])
+    max_lens = tensor([request.max_len for request in requests])
     # NON_FINITE pads the stop ids, and every row has it, since it ends a row as they do.
     width = next_power_of_two(1 + max(len(p.stop_token_ids) for p in params))
     stops = [[*p.stop_token_ids] + [NON_FINITE] * (width - len(p.stop_token_ids)) for p in params]
     results = (max_steps, len(requests))
     return Window(
-        input_ids=torch.tensor([request.input_ids[0] for request in requests]),
+        input_ids=tensor([request.input_ids[0] for request in requests]),
         metadata=metadata,
         sampling=sampling,
         active=metadata.seq_lens < max_lens,
         max_lens=max_lens,
-        stop_token_ids=torch.tensor(stops),
+        stop_token_ids=tensor(stops),
         step=torch.zeros(1, dtype=torch.int64),
         tokens=torch.full(results, NO_TOKEN),
         logprobs=torch.zeros(*results, sampling.num_logprobs, 2, dtype=torch.float64),

@@ -15,9 +15,9 @@ from tinyengine.models.base import Model
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
 from tinyengine.runner.batch import PersistentBatch, RequestState
 from tinyengine.runner.device import read_back, upload
-from tinyengine.runner.graphs import StepGraphs, bucket_bounds
+from tinyengine.runner.graphs import StepGraphs
 from tinyengine.runner.mega_step import NO_TOKEN, Window, build_window, decode_step, run_window
-from tinyengine.runner.sampler import build_sampling_batch, sample, top_logprobs
+from tinyengine.runner.sampler import build_sampling_batch
 
 
 class ModelRunner:
@@ -63,19 +63,20 @@ class ModelRunner:
         return self.model.logits(self.forward(input_ids, metadata))
 
     def decode_step(self, window: Window) -> None:
-        decode_step(window, self.get_logits)
+        decode_step(window, self.get_logits, self.model.kernels)
 
     def execute_window(self, requests: list[RequestState], num_steps: int) -> ModelRunnerOutput:
         """Decode `num_steps` tokens for each request: one upload, the loop, one readback."""
         # The last step applies its delta too, so the block table must reach one token further.
         bounds = [min(request.seq_len + num_steps, self.max_model_len) for request in requests]
-        if self.graphs:
-            bounds = bucket_bounds(bounds, self.max_model_len, self.backend.uses_max_seq_lens)
+        graphs = self.graphs if self.graphs and self.graphs.accept(self) else None
+        if graphs:
+            bounds = graphs.pad(bounds, self.max_model_len, self.backend.uses_max_seq_lens)
         rows = requests + [self.batch.padding] * (len(bounds) - len(requests))
         metadata = self.batch.metadata(rows, bounds)
         window = build_window(rows, metadata, self.config.mega_step_size, self.model.vocab_size)
-        if self.graphs:
-            window, step = self.graphs.load(window, self.decode_step)
+        if graphs:
+            window, step = graphs.load(window, self.decode_step)
         else:
             window = upload(window, self.device)
             step = partial(self.decode_step, window)
@@ -114,8 +115,8 @@ class ModelRunner:
         sampling = build_sampling_batch(params, histories, self.model.vocab_size)
         positions = upload(torch.tensor([len(history) for history in histories]), self.device)
         logits = self.model.logits(hidden[upload(torch.tensor(indices), self.device)])
-        sampled = sample(logits, positions, upload(sampling, self.device))
-        best = top_logprobs(logits, sampled, sampling.num_logprobs)
+        sampled = self.model.kernels.sample(logits, positions, upload(sampling, self.device))
+        best = self.model.kernels.top_logprobs(logits, sampled, sampling.num_logprobs)
         tokens, logprobs = self._read_back(sampled, best)
 
         start = 0

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -10,10 +12,14 @@ from tinyengine.attention.backend import AttentionBackend, AttentionSpec
 from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
+from tinyengine.kernels.interface import Kernels
+from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.models.base import Model, head_sizes
-from tinyengine.runner.graphs import StepGraphs
-from tinyengine.startup.self_check import check_backend, check_graphs
+from tinyengine.runner.graphs import CpuGraphs, StepGraphs
+from tinyengine.startup.self_check import check_backend, check_graphs, check_kernels
+
+T = TypeVar("T")
 
 
 def choose_device(name: str) -> torch.device:
@@ -46,7 +52,25 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def choose_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
+    def load() -> Kernels:
+        from tinyengine.kernels.cpu import numba_kernels
+
+        check_kernels(numba_kernels())
+        return numba_kernels()
+
+    return _try_numba(load, "kernels", name, dtype, device) or TORCH_KERNELS
+
+
 def choose_backend(name: str, spec: AttentionSpec, graph_mode: str = "off") -> AttentionBackend:
+    def load() -> AttentionBackend:
+        from tinyengine.attention.numba_backend import NumbaBackend
+
+        check_backend(NumbaBackend(spec))
+        return NumbaBackend(spec)
+
+    if ours := _try_numba(load, "attention_backend", name, spec.dtype, spec.device):
+        return ours
     # Triton comes first: it compiles in seconds, and splits a small batch's long contexts.
     automatic = ["triton", "flashinfer"] if is_gpu(spec.device) else []
     for candidate in {"auto": automatic, "torch": []}.get(name, [name]):
@@ -68,6 +92,10 @@ def choose_graphs(
     config: EngineConfig, model: Model, backend: AttentionBackend, max_model_len: int
 ) -> StepGraphs | None:
     mode, on_gpu = config.graph_mode, is_gpu(model.device)
+    # On a CPU a replay pays only if the step is all launches: recording a PyTorch op saves nothing.
+    all_numba = model.kernels.name == "numba" and type(backend).__name__ == "NumbaBackend"
+    if all_numba and mode in ("auto", "replay"):
+        return CpuGraphs(optional=mode == "auto")
     if mode == "auto":
         mode = "cuda" if on_gpu else "off"
     if mode == "off":
@@ -96,7 +124,22 @@ def _new_backend(name: str, spec: AttentionSpec, graph_mode: str) -> AttentionBa
         ) from error
 
 
-def _passes(check: Callable[[], None], option: str, asked_for: str) -> bool:
+def _try_numba(
+    load: Callable[[], T], option: str, asked_for: str, dtype: torch.dtype, device: torch.device
+) -> T | None:
+    """What `load` imports, compiles and checks; or None, if something else should be used."""
+    is_suitable = dtype == torch.float32 and device.type == "cpu" and not is_gpu(device)
+    if asked_for == "numba" and not is_suitable:
+        raise ValueError(f"{option}='numba' takes float32 on a CPU, not {dtype} on {device}")
+    if asked_for not in ("auto", "numba") or not is_suitable:
+        return None
+    # Ctrl-C inside Numba's import or its compiler would leave it broken. Here it waits for them.
+    with ThreadPoolExecutor(1) as other_thread:
+        loading = other_thread.submit(load)
+        return loading.result() if _passes(loading.result, f"{option}='numba'", asked_for) else None
+
+
+def _passes(check: Callable[[], object], option: str, asked_for: str) -> bool:
     """Run a start-up check. A failure warns under "auto", and raises for an explicit choice."""
     try:
         check()

@@ -1,7 +1,7 @@
 """The start-up check: small cases that cross a block edge, run the fast way and the plain way.
 
-A wrong kernel or a stale graph does not crash. It writes fluent nonsense, so on a GPU the engine
-tests both before it trusts them. Each check raises if the two ways differ.
+A wrong kernel or a stale graph does not crash. It writes fluent nonsense, so the engine tests
+them before it trusts them. Each check raises if the two ways differ.
 """
 
 import math
@@ -14,14 +14,22 @@ from tinyengine.attention.backend import AttentionBackend
 from tinyengine.attention.metadata import advance_metadata, build_metadata, find_slots
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig, SamplingParams
+from tinyengine.kernels.interface import ACTIVATIONS, Kernels
+from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.models.base import Model
 from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
 from tinyengine.runner.device import upload
 from tinyengine.runner.graphs import Step, StepGraphs
 from tinyengine.runner.mega_step import Window
 from tinyengine.runner.model_runner import ModelRunner
+from tinyengine.runner.sampler import build_sampling_batch
 
 STEPS = 4
+
+
+def check_kernels(kernels: Kernels) -> None:
+    """Compare every op with its PyTorch twin. That compiles them all, so no request has to."""
+    torch.testing.assert_close(_run_ops(kernels), _run_ops(TORCH_KERNELS), atol=1e-4, rtol=1e-4)
 
 
 def check_backend(backend: AttentionBackend) -> None:
@@ -52,6 +60,34 @@ class _Uncaptured(StepGraphs):
 
     def _capture(self, window: Window, step: Step) -> Step:
         return step
+
+
+def _run_ops(kernels: Kernels) -> dict[str, object]:
+    generator, dtype = torch.Generator().manual_seed(0), torch.float32
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype)
+
+    x, positions = random(11, 70), torch.arange(11) * 9
+    rotation = kernels.rotation(positions, random(7), dtype)
+    params = [
+        SamplingParams(temperature=row % 3, top_k=9 * row, top_p=0.9, repetition_penalty=2)
+        for row in range(11)
+    ]
+    tokens = kernels.sample(x, positions, build_sampling_batch(params, [range(30)] * 11, 70))
+    results: dict[str, object] = {
+        "add_norm": kernels.add_norm(x, random(11, 70), random(70), random(70), 0.1),
+        "norm_rotate": kernels.norm_rotate(
+            random(11, 3, 14), random(11, 1, 14), rotation, random(2, 14), 0.1
+        ),
+        "activate": [kernels.activate(x, function, True) for function in ACTIVATIONS.values()],
+        "sample": tokens,
+        "top_logprobs": kernels.top_logprobs(x, tokens, 3),
+    }
+    for stored in (torch.bfloat16, torch.float16, torch.float32):
+        weight = kernels.pack(random(37, 70).to(stored), dtype)
+        results[f"product of {stored}"] = kernels.product(x, weight, random(37))
+    return results
 
 
 @torch.inference_mode()

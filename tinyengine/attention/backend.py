@@ -40,6 +40,7 @@ class AttentionBackend(ABC):
 
     # Whether the ops depend on `max_seq_lens`. If so, a graph is only good for the same bounds.
     uses_max_seq_lens = False
+    is_numba = False
 
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tinyengine.protocol import SCRATCH_BLOCK
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class AttentionMetadata:
     max_seq_lens: tuple[int, ...]  # [R] a bound on seq_lens, up to the plan's last step
 
 
-def find_slots(block_table: Tensor, rows: Tensor, positions: Tensor, block_size: int) -> Tensor:
+def find_slots(block_table: Array, rows: Array, positions: Array, block_size: int) -> Array:
     """The cache slot of each (row, position): virtual memory's address translation."""
     blocks = block_table[rows, positions // block_size]
     return blocks * block_size + positions % block_size
@@ -56,18 +59,19 @@ def build_metadata(
     >>> m.slot_mapping.tolist()
     [9, 16, 17, 18, 7, 20]
     """
-    computed, new = torch.tensor(num_computed_tokens), torch.tensor(query_lens)
-    table = torch.from_numpy(np.array(block_table, dtype=np.int64))
-    query_start_loc = torch.tensor([0, *query_lens]).cumsum(0)
-    rows = torch.repeat_interleave(new)  # [T] the request that each token belongs to
-    positions = computed[rows] + torch.arange(len(rows)) - query_start_loc[rows]
+    # NumPy, because on a few numbers its calls cost a fraction of PyTorch's.
+    computed, new = np.array(num_computed_tokens, np.int64), np.array(query_lens, np.int64)
+    table = np.array(block_table, dtype=np.int64)
+    query_start_loc = np.array([0, *query_lens], np.int64).cumsum()
+    rows = np.arange(len(new)).repeat(new)  # [T] the request that each token belongs to
+    positions = computed[rows] + np.arange(len(rows)) - query_start_loc[rows]
     seq_lens = computed + new
     return AttentionMetadata(
-        positions=positions,
-        slot_mapping=find_slots(table, rows, positions, block_size),
-        query_start_loc=query_start_loc,
-        seq_lens=seq_lens,
-        block_table=table,
+        positions=torch.from_numpy(positions),
+        slot_mapping=torch.from_numpy(find_slots(table, rows, positions, block_size)),
+        query_start_loc=torch.from_numpy(query_start_loc),
+        seq_lens=torch.from_numpy(seq_lens),
+        block_table=torch.from_numpy(table),
         block_size=block_size,
         query_lens=tuple(query_lens),
         max_seq_lens=tuple(max_seq_lens or seq_lens.tolist()),

@@ -10,6 +10,8 @@ from tinyengine.kernels.cpu.arguments import checked
 
 
 class NumbaBackend(AttentionBackend):
+    is_numba = True
+
     def prepare(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
         spec, m = self.spec, metadata
         num_tokens, num_requests = sum(m.query_lens), len(m.query_lens)

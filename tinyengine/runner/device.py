@@ -41,7 +41,7 @@ def upload_into(target: T, source: T) -> None:
 def read_back(tokens: Tensor, logprobs: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Both in one copy, so the host waits once. float64 holds any token id exactly."""
     flat = torch.cat([tokens.flatten().double(), logprobs.flatten()]).cpu().numpy()
-    ids, values = np.split(flat, [tokens.numel()])
+    ids, values = flat[: tokens.numel()], flat[tokens.numel() :]
     return ids.astype(np.int64).reshape(tokens.shape), values.reshape(logprobs.shape)
 
 

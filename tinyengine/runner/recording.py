@@ -63,9 +63,11 @@ class Recording(dispatch.TorchDispatchMode):
         try:
             dispatch._push_mode(self)
             step()
-        finally:
+            dispatch._pop_mode()
+        except BaseException:  # not `finally`, which Ctrl-C could strike as it begins
             if dispatch._get_current_dispatch_mode() is self:
                 dispatch._pop_mode()
+            raise
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -52,6 +52,10 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def is_all_numba(model: Model, backend: AttentionBackend) -> bool:
+    return model.kernels.name == "numba" and backend.is_numba
+
+
 def choose_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
     def load() -> Kernels:
         from tinyengine.kernels.cpu import numba_kernels
@@ -93,8 +97,7 @@ def choose_graphs(
 ) -> StepGraphs | None:
     mode, on_gpu = config.graph_mode, is_gpu(model.device)
     # On a CPU a replay pays only if the step is all launches: recording a PyTorch op saves nothing.
-    all_numba = model.kernels.name == "numba" and type(backend).__name__ == "NumbaBackend"
-    if all_numba and mode in ("auto", "replay"):
+    if is_all_numba(model, backend) and mode in ("auto", "replay"):
         return CpuGraphs(optional=mode == "auto")
     if mode == "auto":
         mode = "cuda" if on_gpu else "off"

@@ -8,13 +8,13 @@ SPAN, so a token's sums have the same order in any batch, chunk or block size.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tinyengine.kernels.cpu.arguments import checked
-from tinyengine.kernels.cpu.compiler import helper, kernel
+from tinyengine.kernels.cpu.compiler import helper, inlined, kernel
 from tinyengine.kernels.cpu.exp import exp
 from tinyengine.kernels.cpu.matmul import multiply
 from tinyengine.kernels.cpu.vectors import (
@@ -33,16 +33,26 @@ from tinyengine.kernels.cpu.vectors import (
 
 SPAN = 128  # keys
 MAX_ROWS = 192  # queries in a piece of work: its tokens times its heads
-GATHER_COST = 8  # fetching a key takes about as long as this many queries take with it
+FETCH_COST = 8  # fetching a key takes about as long as this many queries take with it
 
 
-def new_scratch(max_query_len: int, group: int, head_dim: int) -> tuple[Tensor, ...]:
-    """Room for one piece of work on each thread. `_attend_piece` names the parts."""
+class Scratch(NamedTuple):
+    """Room for one piece of work on each thread. `dim` is head_dim, rounded up to whole vectors."""
+
+    slots: Any  # [threads, SPAN] where a span's keys lie in the cache
+    keys: Any  # [threads, WIDTH, dim] some of them, side by side
+    panel: Any  # [threads, SPAN or dim, WIDTH] keys or values, as a product wants its weights
+    scores: Any  # [threads, rows, SPAN]
+    vectors: Any  # [threads, 3, rows, dim] each row's query, sum of values, and sum for one span
+    numbers: Any  # [threads, 3, rows] each row's best score, total weight, and fading factor
+
+
+def new_scratch(max_query_len: int, group: int, head_dim: int) -> Scratch:
     rows, dim = group * min(max_query_len, max(1, MAX_ROWS // group)), head_dim + -head_dim % WIDTH
-    # Lines are HALF too long, or a column would fall into the same few sets of the L1 cache.
-    shapes = (2, SPAN, dim + HALF), (dim, SPAN + HALF), (3, rows, dim), (rows, SPAN), (3, rows)
-    threads = torch.get_num_threads()
-    return tuple(torch.empty(threads, *shape, dtype=torch.float32) for shape in shapes)
+    # The spare numbers keep two threads from writing to one cache line.
+    shapes = (WIDTH, dim), (max(SPAN, dim), WIDTH), (rows, SPAN), (3, rows, dim), (3, rows + WIDTH)
+    slots = torch.empty(torch.get_num_threads(), SPAN, dtype=torch.int64)
+    return Scratch(slots, *(torch.empty(len(slots), *s, dtype=torch.float32) for s in shapes))
 
 
 def write_cache(key: Tensor, value: Tensor, kv_cache: Tensor, layer: int, slots: Tensor) -> None:
@@ -64,11 +74,11 @@ def _write_cache(token: int, key: Any, value: Any, kv_cache: Any, layer: int, sl
 
 
 def attend(
-    query: Tensor, kv_cache: Tensor, layer: int, tables: Sequence[Tensor], scratch: Sequence[Tensor]
+    query: Tensor, kv_cache: Tensor, layer: int, tables: Sequence[Tensor], scratch: Scratch
 ) -> Tensor:
     """`tables` are the metadata's block_table, seq_lens and query_start_loc."""
-    out, layer = query.new_empty(query.shape), range(kv_cache.shape[0])[layer]
-    _attend(scratch[0].shape[0], query, kv_cache, layer, *tables, out, *scratch)
+    out, cache = query.new_empty(query.shape), kv_cache[layer].view(2, -1, *kv_cache.shape[4:])
+    _attend(len(scratch.slots), query, cache, kv_cache.shape[3], *tables, out, *scratch)
     return out
 
 
@@ -76,18 +86,18 @@ def attend(
 def _attend(
     thread: int,
     query: Any,
-    kv_cache: Any,
-    layer: int,
+    cache: Any,
+    block_size: int,
     block_table: Any,
     seq_lens: Any,
     starts: Any,
     out: Any,
-    *scratch: Any,
+    *parts: Any,
 ) -> None:
     """Each thread takes an equal stretch of the work, so that it reads neighbouring memory."""
-    num_threads, kv_heads = len(scratch[0]), kv_cache.shape[4]
-    group = query.shape[1] // kv_heads
-    max_tokens, total, done = scratch[3].shape[1] // group, 0, 0
+    scratch, kv_heads = Scratch(*parts), cache.shape[2]
+    num_threads, group = len(scratch.slots), query.shape[1] // kv_heads
+    max_tokens, total, done = scratch.scores.shape[1] // group, 0, 0
     for is_counting in (True, False):
         for request in range(len(seq_lens)):
             start, end = starts[request], starts[request + 1]
@@ -96,28 +106,28 @@ def _attend(
             for first in range(start, end, max_tokens):
                 last = min(first + max_tokens, end)
                 num_keys = seq_lens[request] - (end - last)
-                cost = num_keys * (GATHER_COST + (last - first) * group)
+                cost = num_keys * (FETCH_COST + (last - first) * group)
+                if is_counting:
+                    total += cost * kv_heads
+                    continue
                 for head in range(kv_heads):
-                    if is_counting:
-                        total += cost
-                    elif ((done := done + cost) - cost // 2) * num_threads // total == thread:
+                    if (done + cost // 2) * num_threads // total == thread:
                         piece = slice(first, last), slice(head * group, (head + 1) * group)
-                        pages = kv_cache[layer, :, :, :, head], block_table[request]
+                        pages = cache[:, :, head], block_table[request], block_size
                         _attend_piece(query[piece], pages, num_keys, scratch, thread, out[piece])
+                    done += cost
 
 
 @helper
 def _attend_piece(
-    query: Any, pages: Any, num_keys: int, scratch: Any, thread: int, out: Any
+    query: Any, pages: Any, num_keys: int, scratch: Scratch, thread: int, out: Any
 ) -> None:
     """query, out [tokens, group, head_dim]. The last token sees `num_keys` keys."""
-    copies = scratch[0][thread]  # [2, SPAN, dim] a span's keys and values
-    turned = scratch[1][thread]  # [dim, SPAN] its keys, transposed
-    vectors, stats = scratch[2][thread], scratch[4][thread]
-    queries, sums, new_sums = vectors[0], vectors[1], vectors[2]  # [rows, dim]
-    scores = scratch[3][thread]  # [rows, SPAN]
-    best, total, fade = stats[0], stats[1], stats[2]  # [rows]
-    num_tokens, group, head_dim = query.shape
+    (num_tokens, group, head_dim), (cache, blocks, block_size) = query.shape, pages
+    slots, panel, scores = scratch.slots[thread], scratch.panel[thread], scratch.scores[thread]
+    vectors, numbers = scratch.vectors[thread], scratch.numbers[thread]
+    queries, sums, new_sums = vectors[0], vectors[1], vectors[2]
+    best, total, fade = numbers[0], numbers[1], numbers[2]
     num_rows, scale = num_tokens * group, 1 / math.sqrt(head_dim)
     for row in range(num_rows):
         best[row], total[row] = -math.inf, 0
@@ -127,15 +137,18 @@ def _attend_piece(
 
     for start in range(0, num_keys, SPAN):
         count = min(SPAN, num_keys - start)
-        _gather(pages[0], pages[1], start, count, copies, turned)
+        _find_slots(cache, blocks, block_size, start, slots[:count])
         for key in range(0, count, WIDTH):
-            multiply(queries, 0, num_rows, turned[:, key:], head_dim, scores, key, 0)
+            _pack_keys(cache, slots[key:count], scratch.keys[thread], panel)
+            multiply(queries, 0, num_rows, panel, head_dim, scores, key, 0)
         for row in range(num_rows):
             visible = num_keys - (num_tokens - 1 - row // group) - start
             best[row], fade[row], weight = _softmax(scores[row, :count], visible, best[row])
             total[row] = total[row] * fade[row] + weight
         for i in range(0, head_dim, WIDTH):
-            multiply(scores, 0, num_rows, copies[1, :, i:], count, new_sums, i, 0)
+            for key in range(count):
+                store(panel[key], 0, _fetch(cache[1, slots[key]], i))
+            multiply(scores, 0, num_rows, panel, count, new_sums, i, 0)
             for row in range(num_rows):
                 old, new = load(sums[row], i, 0), load(new_sums[row], i, 0)
                 store(sums[row], i, fma(old, fade[row], new))
@@ -146,34 +159,36 @@ def _attend_piece(
 
 
 @helper
-def _gather(cache: Any, blocks: Any, start: int, count: int, copies: Any, turned: Any) -> None:
-    """Copy `count` keys and values from cache [2, blocks, block_size, head_dim].
+def _find_slots(cache: Any, blocks: Any, block_size: int, start: int, slots: Any) -> None:
+    """Look up the keys from `start` on, and ask for them: the CPU cannot guess where they lie."""
+    (index, offset), num_blocks = divmod(start, block_size), cache.shape[1] // block_size
+    for key in range(len(slots)):
+        if index >= len(blocks) or not 0 <= blocks[index] < num_blocks:
+            raise IndexError
+        slots[key] = slot = blocks[index] * block_size + offset
+        index, offset = (index, offset + 1) if offset + 1 < block_size else (index + 1, 0)
+        for i in range(0, cache.shape[2], WIDTH):
+            prefetch(cache[0, slot], i)
+            prefetch(cache[1, slot], i)
 
-    They are scattered, so the CPU cannot guess what comes next. A first pass asks for them all, and
-    the second, as it copies, asks for those of the next head, which lie beside them.
-    """
-    _, num_blocks, block_size, head_dim = cache.shape
-    for is_copying in (False, True):
-        key = 0
-        while key < count:
-            index, offset = divmod(start + key, block_size)
-            if index >= len(blocks) or not 0 <= blocks[index] < num_blocks:
-                raise IndexError
-            run = min(count - key, block_size - offset)
-            for side in range(2):
-                source, target = cache[side, blocks[index], offset:], copies[side, key:]
-                for n in range(run):
-                    for i in range(0, head_dim, WIDTH):
-                        prefetch(source[n], i + is_copying * head_dim)
-                        if is_copying:
-                            store(target[n], i, load(source[n], i, 0))
-            key += run
-    for key in range(count, count + -count % WIDTH):  # leftovers could be denormal, which is slow
+
+@inlined
+def _fetch(head: Any, i: int) -> Any:
+    prefetch(head, i + len(head))  # the next head lies beside this one, and is the next piece's
+    return load(head, i, 0)
+
+
+@helper
+def _pack_keys(cache: Any, slots: Any, keys: Any, panel: Any) -> None:
+    """panel[i, key] = channel i of each of the first WIDTH keys. Spare columns repeat the last."""
+    head_dim = cache.shape[2]
+    for key in range(WIDTH):
+        slot = slots[min(key, len(slots) - 1)]
         for i in range(0, head_dim, WIDTH):
-            store(copies[0, key], i, 0)
-    for key in range(0, count + -count % WIDTH, HALF):
+            store(keys[key], i, _fetch(cache[0, slot], i))
+    for key in range(0, WIDTH, HALF):
         for i in range(0, head_dim, HALF):
-            transpose(copies[0], key, i, turned, key)
+            transpose(keys, key, i, panel, key)
 
 
 @helper

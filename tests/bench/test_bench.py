@@ -1,16 +1,21 @@
 """The benchmark runs, and its counts and sums are right. How fast anything is, is not tested."""
 
 import json
+import os
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from tests.devices import on_each_device
+from tests.helpers import SMOLLM, ids
 from tinyengine import LLM, SamplingParams, output_hash
-from tinyengine.bench import growth, report, shapes, workloads
-from tinyengine.bench.engines import CTranslate2, Run, TinyEngine, Transformers
+from tinyengine.bench import growth, ladder, report, shapes, workloads
+from tinyengine.bench.command import TOP_P
+from tinyengine.bench.engines import Run, TinyEngine
 from tinyengine.bench.machine import Limit, Machine
+from tinyengine.bench.peers import CTranslate2, OpenVINO, Transformers
 from tinyengine.bench.race import race, summarise
 from tinyengine.bench.workloads import Workload
 from tinyengine.cli.main import main
@@ -42,7 +47,7 @@ def test_random_weights_compares_the_three_loops_and_transformers(monkeypatch, c
 
 @pytest.mark.parametrize(
     ("shape", "published_millions"),
-    [("smollm2-135m", 135), ("qwen3-0.6b", 596), ("llama-3.1-8b", 8030)],
+    [("smollm2-135m", 135), ("qwen3-0.6b", 596), ("llama-3.1-8b", 8030), ("llama-8m", 8)],
 )
 def test_the_shapes_have_the_real_models_sizes(shape, published_millions):
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -86,6 +91,59 @@ def test_ctranslate2_does_the_same_work(tmp_path, expected):
     engine(Workload("", RAGGED, 8, at_a_time=3), run)
     assert run.tokens == expected(folder, RAGGED, SamplingParams(max_tokens=8, stop_token_ids=eos))
     assert [len(run.deliveries[index]) for index in range(5)] == [len(row) for row in run.tokens]
+
+
+@pytest.mark.download
+@pytest.mark.skipif("OPENVINO_SMOLLM" not in os.environ, reason="needs an exported model")
+def test_openvino_does_the_same_work(expected):
+    prompts = workloads.chat(open_checkpoint(SMOLLM).load_tokenizer(), 5).prompts
+    unstopped = expected(SMOLLM, prompts, SamplingParams(max_tokens=8), "float32")
+    run, eos = Run(), (2, unstopped[0][2], unstopped[2][5])
+    OpenVINO(os.environ["OPENVINO_SMOLLM"], eos, 2048)(Workload("", prompts, 8, at_a_time=1), run)
+    params = SamplingParams(max_tokens=8, stop_token_ids=eos)
+    assert run.tokens == expected(SMOLLM, prompts, params, "float32")
+    assert [len(run.deliveries[index]) for index in range(5)] == [len(row) for row in run.tokens]
+    assert run.forward_passes == sum(map(len, run.tokens))  # so it did take one at a time
+
+
+@on_each_device
+def test_the_ladder(device, toy, expected, capsys, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr("tinyengine.bench.command.measure_machine", lambda *_: LIMIT.machine)
+    flags = f"--workload windows --batch-size 2 --repeats 1 --device {device} --dtype float32"
+    plot = tmp_path / "ladder.svg"
+    assert (
+        main(["bench", "--model", str(toy()), *flags.split(), "--json", "--plot", str(plot)]) == 0
+    )
+    rows = json.loads(capsys.readouterr().out)["rows"]
+
+    assert [row["engine"] for row in rows] == list(ladder.RUNGS)
+    assert [row["plans"] for row in rows] == [127, 127, 64, 32, 16, 8]
+    wanted = expected(toy(), workloads.latency(2, 200).prompts, SamplingParams())
+    assert {row["hash"] for row in rows} == {output_hash(wanted)}
+    assert "window of 16" in report.table(rows) and "window of 16" in plot.read_text()
+
+
+def test_the_ladder_tells_host_time_from_device_time(toy, monkeypatch):
+    """On a clock that only a plan (7 s) and a forward pass (2 s) move."""
+    ours, clock = TinyEngine(toy(), device="cpu", dtype="float64", mega_step_size=4), [0.0]
+
+    def charge(owner, name, seconds):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: clock.append(seconds) or real(*args))
+
+    charge(ours.llm.engine.scheduler, "update_from_output", 7)
+    charge(ours.llm.engine.runner, "forward", 2)
+    monkeypatch.setattr("time.perf_counter", lambda: sum(clock))
+    timing = ladder._time(ours, Workload("", [[1, 2]], 9, at_a_time=1))
+    assert (timing.host_us, timing.device_us, timing.plans) == (7e6 / 4, 2e6, 2)
+
+
+def test_the_sampling_workload_samples(toy, make_llm):
+    run, options = Run(), {"device": "cpu", "dtype": "float64"}
+    TinyEngine(toy(), sampling=TOP_P, **options)(Workload("", RAGGED, 9, at_a_time=5), run)
+    sampled, greedy = (ids(make_llm().generate(RAGGED, max_tokens=9, **o)) for o in (TOP_P, {}))
+    assert run.tokens == sampled != greedy
 
 
 def test_the_summary_against_a_sum_by_hand():
@@ -147,7 +205,10 @@ def test_growth_rows_make_a_table_and_a_plot(tmp_path):
     [
         ("--repeats 0", "--repeats"),
         ("--batch-size -1", "--batch-size"),
-        ("--workload chat --random-weights", "latency only"),
+        ("--workload chat --random-weights", "go with latency"),
+        ("--peers openvino", "--openvino must name a folder"),
+        ("--openvino .", "openvino_model.xml"),
+        ("--workload windows --graph-mode off", "needs graphs"),
         ("--plot out.txt", ".png"),
         ("--plot no/such/folder/out.png", "no folder"),
         ("--workload chat", "chat template"),

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from tinyengine.bench import growth, report, workloads
-from tinyengine.bench.engines import CTranslate2, TinyEngine, Transformers
+from tinyengine.bench.engines import TinyEngine
+from tinyengine.bench.ladder import ladder
 from tinyengine.bench.machine import Limit, measure_machine
+from tinyengine.bench.peers import CTranslate2, OpenVINO, Transformers
 from tinyengine.bench.race import Loader, Row, race
 from tinyengine.bench.shapes import SHAPES, save_random_model
 from tinyengine.bench.workloads import Workload
@@ -25,20 +27,23 @@ from tinyengine.startup.choices import choose_device, choose_dtype
 from tinyengine.startup.memory import CPU_POOL_TOKENS
 
 JSON_VERSION = 1
-WORKLOADS = ("latency", "chat", "drafts", "pipeline", "lengths", "growth")
+BATCHED = ("latency", "sampling", "windows")  # these take --batch-size
+WORKLOADS = (*BATCHED, "prompt", "chat", "drafts", "pipeline", "lengths", "growth")
+TOP_P = {"temperature": 0.8, "top_p": 0.9, "seed": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--workload", choices=WORKLOADS, default="latency", help="what to run (default: latency)")
-    add("--batch-size", type=int, nargs="+", metavar="N", help="for latency (default: 8)")
+    add("--batch-size", type=int, nargs="+", metavar="N", help="requests at once (default: 8)")
     add("--repeats", type=int, default=3, metavar="N", help="rounds to time (default: 3)")
     add(
         "--peers",
         nargs="*",
-        choices=("transformers", "ctranslate2"),
-        help="engines to run beside this one, for latency and chat (default: all that can)",
+        choices=("transformers", "ctranslate2", "openvino"),
+        help="engines to run beside this one, for latency, prompt and chat (default: all that can)",
     )
+    add("--openvino", type=Path, metavar="FOLDER", help="the same model, exported for that peer")
     add(
         "--random-weights",
         nargs="*",
@@ -94,8 +99,15 @@ def _check(args: argparse.Namespace) -> None:
     check_number("--repeats", args.repeats, int, 1)
     for size in args.batch_size or ():
         check_number("--batch-size", size, int, 1, 1024)
-    if args.workload != "latency" and (args.batch_size or args.random_weights is not None):
-        raise ValueError("--batch-size and --random-weights go with --workload latency only")
+    if args.workload not in BATCHED and (args.batch_size or args.random_weights is not None):
+        raise ValueError("--batch-size and --random-weights go with latency, sampling and windows")
+    if args.openvino or "openvino" in (args.peers or ()):
+        if not args.openvino or not (args.openvino / "openvino_model.xml").is_file():
+            raise FileNotFoundError("--openvino must name a folder with an openvino_model.xml")
+        if args.random_weights is not None:
+            raise ValueError("--openvino holds one model's weights, so not with --random-weights")
+        if not find_spec("openvino_genai"):
+            raise ValueError("--openvino needs the package openvino-genai")
     if args.plot and (args.plot.suffix not in (".png", ".svg", ".pdf") or args.plot.is_dir()):
         raise ValueError(f"--plot must name a .png, .svg or .pdf file, not {args.plot}")
     if args.plot and not args.plot.parent.is_dir():
@@ -116,16 +128,29 @@ class Bench:
         self.tokenizer = self.checkpoint.load_tokenizer()
         self.device = choose_device(self.config.device)
         self.dtype = choose_dtype(self.config.dtype, self.device)
-        mode = self.config.graph_mode
-        self.has_graphs = self.device.type == "cuda" if mode == "auto" else mode != "off"
+        self.comparable = self.device.type == "cpu" and self.dtype == torch.float32
+        mode, by_default = self.config.graph_mode, self.comparable or self.device.type == "cuda"
+        self.has_graphs = by_default if mode == "auto" else mode != "off"
+        self.has_graphs &= self.config.pipeline_parallel_size == 1
 
     def rows(self) -> Iterator[Row]:
         args, tokenizer, vocab_size = self.args, self.tokenizer, self.checkpoint.config.vocab_size
+        sizes = args.batch_size or ([8] if args.random_weights is None else [1, 8, 64])
+        batches = [workloads.latency(size, vocab_size) for size in sorted(sizes)]
         match args.workload:
             case "latency":
-                sizes = args.batch_size or ([8] if args.random_weights is None else [1, 8, 64])
-                batches = [workloads.latency(size, vocab_size) for size in sorted(sizes)]
                 yield from self._race(batches, self._loops(), self._peers())
+            case "sampling":
+                yield from self._race(batches, {"top-p": {"sampling": TOP_P}, "greedy": {}}, {})
+            case "windows":
+                config = self.config
+                if config.graph_mode == "off" or config.pipeline_parallel_size > 1:
+                    raise ValueError("--workload windows needs graphs, and a single stage")
+                options = self._options(batches) | {"num_speculative_tokens": 0}
+                yield from ladder(self.checkpoint.folder, batches, options, args.repeats)
+            case "prompt":
+                load = workloads.long_prompt(vocab_size)
+                yield from self._race([load], {"tinyengine": {}}, self._peers())
             case "chat":
                 yield from self._race([workloads.chat(tokenizer)], self._loops(), self._peers())
             case "drafts":
@@ -158,8 +183,6 @@ class Bench:
     def _loops(self) -> dict[str, Row]:
         """tinyengine as it was asked for, and then without each thing that should make it fast."""
         variants: dict[str, Row] = {"tinyengine": {}}
-        if self.config.compile:
-            variants["tinyengine, not compiled"] = {"compile": False}
         if self.config.mega_step_size > 1:
             variants["tinyengine, 1 step"] = {"mega_step_size": 1}
         if self.has_graphs:
@@ -168,14 +191,18 @@ class Bench:
 
     def _peers(self) -> dict[str, Loader]:
         asked, folder = self.args.peers, self.checkpoint.folder
-        comparable = self.device.type == "cpu" and self.dtype == torch.float32
-        can_convert = comparable and self.tokenizer is not None and find_spec("ctranslate2")
+        can_convert = self.comparable and self.tokenizer is not None and find_spec("ctranslate2")
         if not can_convert and "ctranslate2" in (asked or ()):
             raise ValueError(
                 "ctranslate2 needs the `bench` extra, a model with a tokenizer, "
                 "and float32 on a CPU"
             )
         peers: dict[str, Loader] = {}
+        if self.args.openvino and (asked is None or "openvino" in asked):
+            if not self.comparable:
+                raise ValueError("openvino needs float32 on a CPU")
+            eos, budget = self.checkpoint.eos_token_ids, self.config.token_budget
+            peers["openvino"] = partial(OpenVINO, self.args.openvino, eos, budget)
         if can_convert and (asked is None or "ctranslate2" in asked):
             converted = CTranslate2.convert(folder, self.scratch / "ctranslate2")
             peers["ctranslate2"] = partial(CTranslate2, converted, self.checkpoint.eos_token_ids)
@@ -184,18 +211,20 @@ class Bench:
             peers["transformers"] = partial(Transformers, folder, *settings)
         return peers
 
-    def _race(
-        self, loads: list[Workload], variants: dict[str, Row], peers: Row, threads: int = 0
-    ) -> Iterator[Row]:
+    def _options(self, loads: list[Workload]) -> Row:
         longest = max(len(prompt) + load.max_tokens for load in loads for prompt in load.prompts)
         at_a_time = max(load.at_a_time for load in loads)
         # Several engines share the device, so none may size its pool from the free memory.
         needed = at_a_time * self.config.blocks_for(longest)
         num_blocks = max(needed, self.config.blocks_for(CPU_POOL_TOKENS))
         options = {"max_num_seqs": at_a_time, "num_blocks": num_blocks, **self.options}
-        options["enable_prefix_caching"] = False  # or every round after the first would be a hit
+        return options | {"enable_prefix_caching": False}  # or every later round would be a hit
+
+    def _race(
+        self, loads: list[Workload], variants: dict[str, Row], peers: Row, threads: int = 0
+    ) -> Iterator[Row]:
         loaders: dict[str, Loader] = {
-            name: partial(TinyEngine, self.checkpoint.folder, **options | changes)
+            name: partial(TinyEngine, self.checkpoint.folder, **self._options(loads) | changes)
             for name, changes in variants.items()
         }
         return race(

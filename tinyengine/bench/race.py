@@ -25,7 +25,7 @@ from tinyengine.completion import output_hash
 from tinyengine.frontend.progress import ProgressBar
 
 Row = dict[str, Any]
-Loader = Callable[[], Callable[[Workload, Run], None]]  # builds one of those in engines.py
+Loader = Callable[[], Callable[[Workload, Run], None]]  # builds a `TinyEngine` or a peer
 
 
 class Entrant:

@@ -11,6 +11,11 @@ COLUMNS = {  # a row's key -> its heading and format
     "tokens_per_s": ("tokens/s", "{:.1f}"),
     "speedup": ("speedup", "{:.2f}"),
     "speedup_range": ("range", "{0[0]:.2f}-{0[1]:.2f}"),
+    "gain": ("gain", "{:.2f}"),
+    "gain_range": ("range", "{0[0]:.2f}-{0[1]:.2f}"),
+    "host_us": ("host us", "{:,.0f}"),
+    "device_us": ("device us", "{:,.0f}"),
+    "plans": ("plans", "{}"),
     "first_token_s": ("first s", "{:.2f}"),
     "p99_gap_s": ("gap s", "{:.2f}"),
     "passes": ("passes", "{}"),
@@ -26,10 +31,15 @@ COLUMNS = {  # a row's key -> its heading and format
     "to": ("to", "{:,.1f}"),
     "ratio": ("ratio", "{:.2f}"),
 }
-LEGEND = """
+LEGENDS = {
+    "speedup": """
 speedup: the first engine's tokens/s over this one's. first: median time to the first token.
 gap: 99th percentile between deliveries. bandwidth, limit: modelled shares of this machine's best.
-same: requests whose tokens equal the first engine's."""
+same: requests whose tokens equal the first engine's.""",
+    "gain": """
+gain: tokens/s over the recorded one-step loop's. device: microseconds a decode step, inside the
+window, launches included. host: the rest of a step's time. plans: those that were all decodes.""",
+}
 
 
 def table(rows: list[Row]) -> str:
@@ -40,28 +50,46 @@ def table(rows: list[Row]) -> str:
             align = str.ljust if isinstance(rows[0][key], str) else str.rjust
             columns.append([align(cell, max(map(len, cells))) for cell in cells])
     lines = ["  ".join(cells) for cells in zip(*columns, strict=True)]
-    return "\n".join([*lines, LEGEND] if "speedup" in rows[0] else lines)
+    return "\n".join(lines + [legend for key, legend in LEGENDS.items() if key in rows[0]])
 
 
 def plot(rows: list[Row], file: Path) -> None:
     """One panel of bars for each workload."""
     from matplotlib.figure import Figure
 
-    panels: dict[str, dict[str, float]] = {}
+    panels: dict[str, list[Row]] = {}
     for row in rows:
-        if "engine" in row:
-            panels.setdefault(f"{row['workload']}: tokens a second", {})
-            panels[f"{row['workload']}: tokens a second"][row["engine"]] = row["tokens_per_s"]
-        else:
-            panels[row["measure"]] = {"from": row["from"], "to": row["to"]}
+        panels.setdefault(row.get("workload") or row["measure"], []).append(row)
     figure = Figure(figsize=(7, 0.3 * len(rows) + 0.8 * len(panels)), layout="constrained")
     all_axes: Any = figure.subplots(len(panels), squeeze=False)[:, 0]
-    for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
-        colours = ["tab:blue"] + ["silver"] * (len(values) - 1)
-        bars = axes.barh(list(values), list(values.values()), color=colours)
-        axes.bar_label(bars, fmt="{:,.1f}", padding=3)
+    for axes, (title, panel) in zip(all_axes, panels.items(), strict=True):
+        title += _draw_ladder(axes, panel) if "gain" in panel[0] else _draw_bars(axes, panel)
         axes.set_title(title, loc="left", fontsize="medium")
         axes.invert_yaxis()
         axes.set_xticks([])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(file, dpi=150)
+
+
+def _draw_bars(axes: Any, rows: list[Row]) -> str:
+    """Returns the end of the panel's title, as `_draw_ladder` does."""
+    if "engine" in rows[0]:
+        unit, values = ": tokens a second", {row["engine"]: row["tokens_per_s"] for row in rows}
+    else:
+        unit, values = "", {key: rows[0][key] for key in ("from", "to")}
+    colours = ["tab:blue"] + ["silver"] * (len(values) - 1)
+    bars = axes.barh(list(values), list(values.values()), color=colours)
+    axes.bar_label(bars, fmt="{:,.1f}", padding=3)
+    return unit
+
+
+def _draw_ladder(axes: Any, rows: list[Row]) -> str:
+    names, device, host = ([row[key] for row in rows] for key in ("engine", "device_us", "host_us"))
+    axes.barh(names, device, color="tab:blue", label="device")
+    bars = axes.barh(names, host, left=device, color="tab:orange", label="host")
+    axes.bar_label(
+        bars, [f"{d:,.0f} + {h:,.0f}" for d, h in zip(device, host, strict=True)], padding=3
+    )
+    axes.margins(x=0.4)
+    axes.legend(loc="lower right", frameon=False)
+    return ": microseconds a step"

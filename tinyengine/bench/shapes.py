@@ -20,6 +20,7 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
     "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
     "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
+    "llama-8m": ("llama", 4, 384, 1024, 6, 2, 64, 4096, True),  # a step as short as a GPU's
 }
 
 

@@ -1,4 +1,4 @@
-"""What the engines are asked to do. Every workload is greedy, and its prompts are token ids."""
+"""What the engines are asked to do. Prompts are token ids."""
 
 from dataclasses import dataclass
 from itertools import product

@@ -1,6 +1,7 @@
 """Compare outputs with transformers', and tell a bug from a difference in rounding."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -61,10 +62,12 @@ class Verifier:
         limit = self.reference.checkpoint.max_model_len(config.max_model_len)
         self.params = params
         self.prompts = prompts
+        started = time.perf_counter()
         with ProgressBar(prompts, desc="transformers", unit="prompt") as bar:
             self.expected = [
                 self.reference.generate(prompt, params)[: limit - len(prompt)] for prompt in bar
             ]
+        self.seconds = time.perf_counter() - started
 
     def differences(self, outputs: Sequence[Completion]) -> list[Difference]:
         found = []

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -140,9 +141,8 @@ def test_verify_prints_the_hashes_and_the_calls(cli, model, expected, make_llm):
     wanted = output_hash(expected(model, prompts, SamplingParams(max_tokens=33)))
     table = " ".join(out.split())
     assert status == 0
-    assert (
-        f"16 steps per call {wanted} 3 1 step per call {wanted} 33 transformers {wanted}" in table
-    )
+    rows = f"16 steps per call {wanted} 3", f"1 step per call {wanted} 33", f"transformers {wanted}"
+    assert re.search(" ".join(rf"{row} \d+\.\d" for row in rows), table)  # and tokens a second
 
 
 def test_verify_fails_on_a_broken_delta(cli, monkeypatch):

@@ -115,7 +115,9 @@ def run_traced(llm, on_line):
         return trace
 
     previous = sys.gettrace()
-    llm.engine.reset()  # an empty prefix cache, so that every run takes the same path
+    llm.engine.reset()  # no cached prefix and no recording, so that every run takes the same path
+    if graphs := llm.engine.runner.graphs:
+        llm.engine.runner.graphs = type(graphs)(graphs.optional)
     sys.settrace(trace)
     try:
         llm.generate(PROMPTS, PARAMS, stop="never")
@@ -123,12 +125,13 @@ def run_traced(llm, on_line):
         sys.settrace(previous)
 
 
-def test_ctrl_c_at_every_line(folder, make_llm, assert_sound):
+@pytest.mark.parametrize("dtype", ["float64", "float32"])  # PyTorch's ops, and our kernels
+def test_ctrl_c_at_every_line(folder, make_llm, assert_sound, dtype):
     """A line is struck in the middle one of all the times that it runs.
 
-    All the lines of the dispatcher are, and a tenth of the others. Set EVERY_LINE=1 for all.
+    All lines of the dispatcher and the graphs are, and a tenth of the others. EVERY_LINE=1 for all.
     """
-    llm, visits = make_llm(folder, **TIGHT), []
+    llm, visits = make_llm(folder, dtype=dtype, **TIGHT), []
     assert_sound(llm)
     run_traced(llm, visits.append)
     assert llm.stats.preemptions and llm.stats.cached_tokens
@@ -137,7 +140,8 @@ def test_ctrl_c_at_every_line(folder, make_llm, assert_sound):
     lines = [at for at in lines if not at[0].endswith("progress.py")]  # __del__ swallows errors
     assert len(lines) > 400
     if not os.environ.get("EVERY_LINE"):
-        lines = [at for n, at in enumerate(lines) if n % 10 == 0 or at[0].endswith("dispatcher.py")]
+        delicate = ("dispatcher.py", "recording.py", "graphs.py")
+        lines = [at for n, at in enumerate(lines) if n % 10 == 0 or at[0].endswith(delicate)]
     print(len(lines), "lines")
     for line in lines:
         countdown = iter(range(visits.count(line) // 2, -1, -1))
@@ -251,11 +255,12 @@ def test_threads_never_mix_outputs(folder, make_llm, long_texts, assert_sound):
     assert_sound(llm)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("temperature", [0, 1e-3])
 @pytest.mark.parametrize("position", [0, 3])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_non_finite_logits_name_the_request(
-    tmp_path, toy, make_llm, expected, value, position, temperature
+    tmp_path, toy, make_llm, expected, value, position, temperature, dtype
 ):
     """One token's embedding is damaged: in the prompt, or in the middle of a window."""
     healthy, doomed = PROMPTS[:2]
@@ -263,21 +268,25 @@ def test_non_finite_logits_name_the_request(
     weights = load_file(save_toy_model(tmp_path) / "model.safetensors")
     weights["model.embed_tokens.weight"][(doomed + outputs[1])[len(doomed) - 1 + position]] = value
     save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
-    llm = make_llm(tmp_path, block_size=2, num_blocks=14)
+    llm = make_llm(tmp_path, dtype=dtype, block_size=2, num_blocks=14)
     with pytest.raises(FloatingPointError, match=f"prompt 1: .* token {position} are not finite"):
         llm.generate([healthy, doomed], PARAMS, temperature=temperature, seed=0)
     assert llm.stats.used_blocks == 0
     assert ids(llm.generate([healthy] * 4, PARAMS)) == outputs[:1] * 4  # in the same blocks
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("budget", [24, 100])
-def test_non_finite_logits_poison_no_cached_prefix(tmp_path, toy, make_llm, expected, budget):
+def test_non_finite_logits_poison_no_cached_prefix(
+    tmp_path, toy, make_llm, expected, budget, dtype
+):
     """Within a chunk, a NaN reaches the tokens before it too, because 0 * NaN is NaN."""
     prefix, damaged = list(range(20)), 199
     weights = load_file(save_toy_model(tmp_path) / "model.safetensors")
     weights["model.embed_tokens.weight"][damaged] = torch.nan
     save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
-    llm, params = make_llm(tmp_path, max_num_batched_tokens=budget), SamplingParams(max_tokens=1)
+    llm = make_llm(tmp_path, dtype=dtype, max_num_batched_tokens=budget)
+    params = SamplingParams(max_tokens=1)
     with pytest.raises(FloatingPointError):
         llm.generate([*prefix, damaged, *prefix], params)
     assert ids(llm.generate([prefix], params)) == expected(toy(), [prefix], params)

@@ -2,13 +2,17 @@
 
 import argparse
 import random
-from typing import Any
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from tinyengine.cli.options import add_flags, given
 from tinyengine.cli.terminal import show
 from tinyengine.completion import Completion, output_hash
 from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.llm import LLM
+from tinyengine.startup.choices import is_all_numba
 from tinyengine.verify import Verifier
 
 GREEDY_OPTIONS = ("max_tokens", "repetition_penalty", "stop_token_ids", "ignore_eos")
@@ -27,52 +31,95 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "sampling options", GREEDY_OPTIONS)
 
 
+class Decoded(NamedTuple):
+    name: str
+    outputs: list[Completion]
+    scheduler_calls: int
+    seconds: float
+
+
 def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
-    params = SamplingParams(**given(args, GREEDY_OPTIONS))
-    config = EngineConfig(**engine_options)
+    params = SamplingParams(**given(args, GREEDY_OPTIONS), logprobs=0)
 
     # One model at a time, so that verifying needs no more memory than running.
     with LLM(args.model, **engine_options) as llm:
-        prompts, outputs = _first_run(llm, args, params)
-    for prompt, output in zip(prompts, outputs, strict=True):
+        config, (prompts, generate) = llm.config, _choose_prompts(llm, args)
+        runs = [_decode(llm, partial(generate, params))]
+    for prompt, output in zip(prompts, runs[0].outputs, strict=True):
         show(f"> {prompt}\n{output.text.strip() or output.token_ids}\n")
-    runs = [(_describe(config), outputs, llm.stats.scheduler_calls)]
-    prompt_ids = [output.prompt_token_ids for output in outputs]
+    prompt_ids = [output.prompt_token_ids for output in runs[0].outputs]
     with LLM(args.model, **engine_options | ONE_STEP_LOOP) as llm:
-        outputs = llm.generate(prompt_ids, params)
-    runs.append((_describe(llm.config), outputs, llm.stats.scheduler_calls))
+        runs.append(_decode(llm, partial(llm.generate, prompt_ids, params)))
+        alone = [llm.generate(ids, params) for ids in prompt_ids]
+        runner: Any = llm.engine.runner
+        is_promised = is_all_numba(runner.model, runner.backend)
     verifier = Verifier(args.model, prompt_ids, params, config)
 
-    width = max(len(name) for name, _, _ in runs)
-    show(f"{'':{width}}  {'output hash':>12}  {'scheduler calls':>15}")
-    for name, outputs, calls in runs:
-        show(f"{name:{width}}  {output_hash(outputs):12}  {calls:15}")
-    show(f"{'transformers':{width}}  {output_hash(verifier.expected):12}\n")
+    _show_table(runs, verifier)
+    verdicts = _judge_tokens(runs, verifier), _judge_bits(runs, alone, is_promised)
+    return 0 if all(verdicts) else 1
 
-    # The hash can collide, so it is the tokens that decide.
-    found = [(name, d) for name, outputs, _ in runs for d in verifier.differences(outputs)]
+
+def _choose_prompts(llm: LLM, args: argparse.Namespace) -> tuple[list[Any], Callable[..., Any]]:
+    prompts: list[Any] = args.prompts or list(QUESTIONS)
+    if args.chat or (not args.prompts and getattr(llm.tokenizer, "chat_template", None)):
+        return prompts, partial(llm.chat, [[{"role": "user", "content": p}] for p in prompts])
+    if not args.prompts and llm.tokenizer is None:
+        vocabulary = range(llm.encoder.vocab_size)
+        prompts = [random.Random(length).choices(vocabulary, k=length) for length in (1, 7, 15, 18)]
+    return prompts, partial(llm.generate, prompts)
+
+
+def _decode(llm: LLM, generate: Callable[[], list[Completion]]) -> Decoded:
+    started = time.perf_counter()
+    outputs = generate()
+    seconds = time.perf_counter() - started
+    return Decoded(_describe(llm.config), outputs, llm.stats.scheduler_calls, seconds)
+
+
+def _show_table(runs: list[Decoded], verifier: Verifier) -> None:
+    rows: list[tuple[str, list[list[int]], object, float]] = [
+        (name, [output.token_ids for output in outputs], calls, seconds)
+        for name, outputs, calls, seconds in runs
+    ]
+    rows.append(("transformers", verifier.expected, "", verifier.seconds))
+    width = max(len(name) for name, *_ in rows)
+    show(f"{'':{width}}  {'output hash':>12}  {'scheduler calls':>15}  {'tokens/s':>8}")
+    for name, tokens, calls, seconds in rows:
+        speed = sum(map(len, tokens)) / seconds
+        show(f"{name:{width}}  {output_hash(tokens):12}  {calls:15}  {speed:8.1f}")
+    show("Each was timed once, from cold. transformers takes one prompt at a time.\n")
+
+
+def _judge_tokens(runs: list[Decoded], verifier: Verifier) -> bool:
+    """The hash can collide, so it is the tokens that decide."""
+    found = [(run.name, d) for run in runs for d in verifier.differences(run.outputs)]
     for name, difference in found:
         show(f"{name}: {difference}")
     if not all(difference.is_near_tie for _, difference in found):
         show("FAILED: the tokens differ by more than rounding can explain.")
-        return 1
+        return False
     if found:
         show("Only near-ties differ. Tokens after one are not compared; a wider --dtype has fewer.")
     else:
         show(f"All {sum(map(len, verifier.expected))} tokens are the same in all three.")
-    return 0
+    return True
 
 
-def _first_run(
-    llm: LLM, args: argparse.Namespace, params: SamplingParams
-) -> tuple[list[Any], list[Completion]]:
-    prompts: list[Any] = args.prompts or list(QUESTIONS)
-    if args.chat or (not args.prompts and getattr(llm.tokenizer, "chat_template", None)):
-        return prompts, llm.chat([[{"role": "user", "content": p}] for p in prompts], params)
-    if not args.prompts and llm.tokenizer is None:
-        vocabulary = range(llm.encoder.vocab_size)
-        prompts = [random.Random(length).choices(vocabulary, k=length) for length in (1, 7, 15, 18)]
-    return prompts, llm.generate(prompts, params)
+def _judge_bits(runs: list[Decoded], alone: list[Completion], is_promised: bool) -> bool:
+    differing = {
+        request
+        for run in runs
+        for request, output in enumerate(run.outputs)
+        if output.logprobs != alone[request].logprobs
+    }
+    if not differing:
+        show("The logprobs have the same bits in both loops, and with each prompt alone.")
+        return True
+    finding = f"{len(differing)} of {len(alone)} requests have other logprobs when they run alone."
+    excuse = "Only the Numba kernels promise the same bits."
+    show(f"FAILED: {finding}" if is_promised else f"{finding} {excuse}")
+    return not is_promised
 
 
 def _describe(config: EngineConfig) -> str:

@@ -1,0 +1,53 @@
+"""The kernels' tests again, each time in a process where Numba compiles them another way."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tinyengine.kernels.cpu.vectors import FEATURES
+
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+needs_avx2 = pytest.mark.skipif("+avx2" not in FEATURES, reason="needs a CPU with AVX2")
+needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+TESTS = [
+    "tests/kernels/test_ops.py",
+    "tests/kernels/test_attention.py",
+    "tests/kernels/test_same_bits.py::test_any_schedule_gives_the_same_bits[qwen3]",
+]
+
+
+def run(module, settings, cache, *args):
+    done = subprocess.run(
+        [sys.executable, "-m", module, *args],
+        env=os.environ | settings | {"NUMBA_CACHE_DIR": str(cache)},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"NUMBA_BOUNDSCHECK": "1"}, id="bounds checks"),
+        pytest.param(AVX2, id="avx2", marks=needs_avx2),
+        pytest.param({"NUMBA_CPU_NAME": "generic"}, id="generic", marks=needs_x86),
+    ],
+)
+def test_the_results_are_right(settings, tmp_path):
+    run("pytest", settings, tmp_path, "-qx", "-p", "no:cacheprovider", *TESTS)
+
+
+@needs_avx2
+def test_every_kernel_compiles_for_aarch64(tmp_path):
+    vector_fmas = json.loads(run("tests.kernels.compile_for_arm", AVX2, tmp_path))
+    assert len(vector_fmas) == 11
+    assert len(vector_fmas["_product"]) == 3  # one for each dtype of weights
+    assert min(vector_fmas["_product"] + vector_fmas["_attend"]) >= 6 * 4  # a tile, in NEON

@@ -1,0 +1,85 @@
+"""The default on a CPU: a decode step replayed as a list of bound launches."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from tests.helpers import FAMILIES, ids, random_prompts
+from tests.runner.stale_bugs import rebinding
+from tinyengine import SamplingParams
+from tinyengine.kernels.cpu import activate
+from tinyengine.kernels.cpu.compiler import kernel
+from tinyengine.kernels.launch import Launch
+from tinyengine.runner.recording import Recording
+
+PROMPTS, PARAMS = random_prompts(14, 3, 250), SamplingParams(max_tokens=40)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_later_windows_bind_nothing_and_pad_no_rows(family, toy, make_llm, expected, monkeypatch):
+    llm = make_llm(toy(family), dtype="auto")
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(family), PROMPTS, PARAMS)
+    rows, bind = [], kernel.__call__
+
+    def spy(self, num_tasks, *args, **options):
+        rows.extend([num_tasks] * (self.body.__name__ == "_pick_best"))
+        bind(self, num_tasks, *args, **options)
+
+    monkeypatch.setattr(kernel, "__call__", spy)
+    others = random_prompts(5, 249, 9, seed=1)
+    assert ids(llm.generate(others, PARAMS)) == expected(toy(family), others, PARAMS)
+    assert rows == [3]  # the prompts' step
+    assert {len(window.active) for window, _ in llm.engine.runner.graphs.graphs.values()} == {3}
+
+
+def test_a_step_that_goes_stale_runs_eagerly_unless_replay_is_asked_for(
+    toy, make_llm, expected, monkeypatch
+):
+    wanted = expected(toy(), PROMPTS, PARAMS)
+    auto, replay = (make_llm(dtype="auto", graph_mode=mode) for mode in ("auto", "replay"))
+    rebinding(monkeypatch)
+    assert ids(auto.generate(PROMPTS, PARAMS)) == wanted
+    assert ids(replay.generate(PROMPTS, PARAMS)) != wanted
+
+
+def test_a_recording_reuses_dead_temporaries_and_keeps_living_ones():
+    def chain(x, silu):
+        kept = x = silu(x)
+        for _ in range(20):
+            x = silu(x)
+        return kept, x
+
+    x = torch.zeros(2, 50)
+    with Recording() as recording:
+        kept, last = chain(x, lambda x: activate(x, "silu", False))
+    assert sum(map(len, recording.pool.buffers.values())) == 3
+    assert [type(call) for call in recording.calls] == [Launch] * 21
+    x.copy_(torch.linspace(-1, 2, 100).view(2, 50))
+    recording.replay()
+    torch.testing.assert_close((kept, last), chain(x, torch.nn.functional.silu))
+
+
+def test_a_recording_keeps_its_inputs_alive():
+    with Recording() as recording:
+        out = activate(torch.from_numpy(torch.full((1, 10**6), 2.0).numpy().copy()), "relu", False)
+    gc.collect()
+    out.zero_()
+    recording.replay()  # with the input gone, this would read memory that has been unmapped
+    assert out.eq(2).all()
+
+
+def test_closing_frees_the_weights_without_the_garbage_collector(make_llm):
+    llm = make_llm(dtype="auto")
+    llm.generate(PROMPTS, PARAMS)
+    runner = llm.engine.runner
+    memory = [
+        weakref.ref(t.untyped_storage()) for t in (runner.kv_cache, runner.model.head.weight[0])
+    ]
+    gc.disable()
+    try:
+        llm.close()
+        assert [reference() for reference in memory] == [None, None]
+    finally:
+        gc.enable()

@@ -26,3 +26,22 @@ jobs:
           path: ~/.cache/huggingface
           key: models
       - run: .ci/run
+
+  # The CPU kernels on the machines that many readers have. These jobs have not run yet.
+  kernels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make demo
+      - run: .venv/bin/python -m pip install pytest
+      - run: .venv/bin/pytest tests/kernels tests/runner/test_cpu_replay.py tests/released

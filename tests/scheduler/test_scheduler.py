@@ -235,3 +235,50 @@ def test_an_abort_frees_the_blocks_once(state):
     scheduler.pool.check_integrity([])
     add(scheduler, 1, 2)
     assert scheduler.schedule().finished_ids == ([] if state == "waiting" else [0])
+
+
+@pytest.mark.parametrize("admitted_first", [False, True])
+@pytest.mark.parametrize(("budget", "num_plans"), [(100, 1), (4, 2)])
+def test_an_id_that_is_reused_in_flight_is_kept_apart(budget, num_plans, admitted_first):
+    scheduler = make_scheduler(max_num_batched_tokens=budget)
+    add(scheduler, 0, 8)
+    stale = [scheduler.schedule() for _ in range(num_plans)]
+    scheduler.abort(0)
+    new = add(scheduler, 0, [7, 7, 7])
+    plan = scheduler.schedule() if admitted_first else None
+    for old in stale:
+        assert answer(scheduler, old, {0: [11] * (old is stale[-1])}) == []
+    assert not scheduler.pool.block_by_hash
+    answer(scheduler, plan or scheduler.schedule(), {0: [22]})
+    assert new.token_ids == [7, 7, 7, 22]
+
+
+def test_an_id_that_is_in_use_is_refused():
+    scheduler = make_scheduler()
+    first = add(scheduler, 0, 3)
+    for _ in ("waiting", "running"):
+        with pytest.raises(ValueError, match="id 0 is in use"):
+            add(scheduler, 0, 5)
+        step(scheduler, {0: [1]})
+    assert list(scheduler.requests.values()) == [first] and first.num_tokens == 5
+
+
+@pytest.mark.parametrize("ending", ["abort", "abort in flight", "preemption"])
+def test_blocks_that_no_token_has_vouched_for_leave_the_cache(ending):
+    scheduler = make_scheduler(7 if ending == "preemption" else 9, max_num_batched_tokens=9)
+    older = add(scheduler, 0, 7, max_tokens=9)
+    step(scheduler, {0: [1]})
+    add(
+        scheduler, 1, [*range(4), *range(50, 70)], max_tokens=1
+    )  # it finds one block, and writes two
+    step(scheduler, {0: [1]})
+    assert len(scheduler.pool.block_by_hash) == 4
+    if ending == "preemption":
+        step(scheduler, {0: [1]})
+        assert scheduler.stats.preemptions == 1
+    else:
+        plan = scheduler.schedule() if ending == "abort in flight" else None
+        scheduler.abort(1)
+        if plan:
+            answer(scheduler, plan, {0: [1]})
+    assert set(scheduler.pool.hash_by_block) == set(older.block_ids[:2])

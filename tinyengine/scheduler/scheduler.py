@@ -5,7 +5,7 @@ the counter advances when a plan is made, after https://github.com/vllm-project/
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from tinyengine.config import EngineConfig
 from tinyengine.protocol import (
@@ -38,6 +38,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first; all are older than any that waits
         self.waiting: deque[Request] = deque()
         self.finished_ids: list[int] = []  # for the next plan to pass on
+        self.orphans: Counter[int] = Counter()  # by id: plans in flight for an aborted request
         self.proposers: dict[int, NgramProposer] = defaultdict(NgramProposer)
 
     def check_fits(self, request: Request) -> None:
@@ -52,6 +53,8 @@ class Scheduler:
 
     def add_request(self, request: Request) -> None:
         self.check_fits(request)
+        if request.request_id in self.requests:
+            raise ValueError(f"the request id {request.request_id!r} is in use")
         self.requests[request.request_id] = request
         self.waiting.append(request)
 
@@ -60,6 +63,7 @@ class Scheduler:
         request = self.requests.pop(request_id, None)
         self.proposers.pop(request_id, None)
         if request in self.running:
+            self.orphans += Counter({request_id: request.num_plans_in_flight})
             self._evict(request)
         elif request is not None:
             self.waiting.remove(request)
@@ -88,7 +92,8 @@ class Scheduler:
         updates = []
         for entry in plan.scheduled:
             request = self.requests.get(entry.request_id)
-            if request is None:  # it was aborted while the plan was in flight
+            if request is None or entry.request_id in self.orphans:  # the id may be another's now
+                self.orphans -= Counter([entry.request_id])
                 self.stats.wasted_tokens += output.num_steps
                 continue
             request.num_plans_in_flight -= 1
@@ -146,6 +151,9 @@ class Scheduler:
     def _evict(self, request: Request) -> None:
         """Take away a request's blocks and its row. The runner sees preemption as an ending."""
         self.running.remove(request)
+        # A NaN spreads back through its chunk, and only a sampled token shows that there was none.
+        if request.num_tokens_left == request.params.max_tokens:
+            self.pool.uncache(request.block_ids[request.num_found_blocks :])
         self.pool.release(request)
         self.finished_ids.append(request.request_id)
         request.num_computed_tokens = request.num_sent_tokens = request.num_sent_blocks = 0

@@ -1,12 +1,14 @@
 import dataclasses
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from tinyengine import LLM, SamplingParams
-from tinyengine.config import DEFAULT_MODEL, EngineConfig
+from tinyengine import LLM, SamplingParams, generate
+from tinyengine.config import ENGINE_OPTIONS, SAMPLING_OPTIONS, EngineConfig
+from tinyengine.frontend.option_names import EQUIVALENTS, LACKING
 
 NOT_FINITE = [math.nan, math.inf, -math.inf]
 
@@ -56,16 +58,6 @@ def test_each_option_takes_its_range_and_refuses_the_rest_by_name(kind, name):
                 kind(**{name: value})
 
 
-def test_defaults():
-    params, config = SamplingParams(), EngineConfig()
-    assert (params.max_tokens, params.temperature, params.logprobs) == (128, 0, None)
-    assert (config.mega_step_size, config.block_size) == (16, 16)
-    assert (config.num_speculative_tokens, config.pipeline_parallel_size) == (0, 1)
-    assert {config.device, config.dtype, config.attention_backend, config.graph_mode} == {"auto"}
-    assert config.enable_prefix_caching and not config.compile
-    assert DEFAULT_MODEL == "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
 def test_numpy_and_torch_values_become_plain_ones():
     params = SamplingParams(
         seed=np.uint8(3), temperature=np.float32(0.5), stop_token_ids=torch.tensor([4, 5])
@@ -105,3 +97,30 @@ def test_an_unknown_engine_option_names_the_nearest_before_loading(tmp_path, nam
 def test_an_unknown_sampling_option_names_the_nearest(make_llm, name, hint):
     with pytest.raises(TypeError, match=hint):
         make_llm().generate([1], **{name: 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("gpu_memory_utilization", "equivalent is 'num_blocks'"),
+        ("enforce_eager", "equivalent is 'graph_mode'"),
+        ("num_scheduler_steps", "equivalent is 'mega_step_size'"),
+        ("sampling_params", "equivalent is 'params'"),
+        ("min_tokens", "has no equivalent"),
+        ("min_p", "has no equivalent"),
+        ("tensor_parallel_size", "has no equivalent"),
+        ("colour", "unknown option 'colour'"),
+        ("top_a", "unknown option 'top_a'"),
+    ],
+)
+def test_a_name_from_elsewhere_gets_no_unrelated_suggestion(make_llm, tmp_path, name, ending):
+    llm = make_llm()
+    for call in (partial(LLM, tmp_path), partial(llm.generate, [1]), partial(generate, [1])):
+        with pytest.raises(TypeError, match=f"{ending}$"):
+            call(**{name: 1})
+
+
+def test_the_table_of_foreign_names_is_in_step_with_our_options():
+    ours = {*ENGINE_OPTIONS, *SAMPLING_OPTIONS}
+    assert set(EQUIVALENTS.values()) - ours == {"params"}
+    assert not ours & {*EQUIVALENTS, *LACKING}

@@ -1,21 +1,23 @@
 """The docs' links lead somewhere, and the API page lists what is offered."""
 
 import ast
+import importlib
 import json
 import re
 from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 
 import pytest
 
 import tinyengine
-from tinyengine.config import ENGINE_OPTIONS, SAMPLING_OPTIONS
+from tinyengine.config import EngineConfig
 from tinyengine.protocol import Stats
+from tinyengine.scheduler.request import Request
 
 ROOT = Path(__file__).parents[1]
-API_WORDS = set(
-    re.findall(r"\w+", " ".join(re.findall("`.+?`", (ROOT / "docs/api.md").read_text())))
-)
+API = (ROOT / "docs/api.md").read_text()
+API_WORDS = set(re.findall(r"\w+", " ".join(re.findall("`.+?`", API))))
 
 
 @pytest.mark.parametrize(
@@ -30,9 +32,73 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.replace(" ", "-") for heading in headings]
 
 
-def test_the_api_page_lists_every_name_and_option():
-    members = [field.name for kind in (tinyengine.Completion, Stats) for field in fields(kind)]
-    assert {*tinyengine.__all__, *ENGINE_OPTIONS, *SAMPLING_OPTIONS, *members} - API_WORDS == set()
+def table(heading):
+    """The cells of each row of the first table under a heading of the API page."""
+    after = re.split(rf"^#+ {heading}$", API, flags=re.MULTILINE)[1]
+    rows = re.search(r"(^\|.*\n)+", after, flags=re.MULTILINE)[0].splitlines()[2:]
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
+
+
+def names(cell):
+    return re.findall(r"`([\w.]+)(?:\(.*?\))?`", cell)
+
+
+@pytest.mark.parametrize(
+    ("heading", "kind"),
+    [
+        ("Engine options", EngineConfig),
+        ("Sampling options", tinyengine.SamplingParams),
+        ("Completion", tinyengine.Completion),
+        ("Stats", Stats),
+    ],
+)
+def test_a_table_of_fields_has_exactly_those_fields_and_their_defaults(heading, kind):
+    rows = {name: row for row in table(heading) for name in names(row[0])}
+    assert set(rows) == {field.name for field in fields(kind)}
+    if "options" in heading:
+        assert {name: ast.literal_eval(row[1].strip("`")) for name, row in rows.items()} == vars(
+            kind()
+        )
+
+
+def test_each_function_and_member_exists_and_takes_the_arguments_shown(make_llm):
+    viz = pytest.importorskip("tinyengine.viz")
+    assert set(tinyengine.__all__) <= API_WORDS
+    assert signature(tinyengine.LLM).parameters["model"].default in API
+    for heading, owner in {
+        "Functions": tinyengine,
+        "LLM": make_llm(),
+        "Traces and figures": viz,
+    }.items():
+        for cell, _ in table(heading):
+            for name, arguments in re.findall(r"`(\w+)(?:\((.*?)\))?`", cell.replace("`with`", "")):
+                member = getattr(owner, name)
+                if shown := re.findall(r"(?:^|, )(\w+)", arguments):
+                    assert set(shown) <= set(signature(member).parameters), name
+
+
+def test_each_engine_part_has_the_members_promised(make_llm):
+    engine = make_llm().engine
+    scheduler, runner = engine.scheduler, engine.runner
+    scheduler.add_request(request := Request(0, [1], tinyengine.SamplingParams()))
+    instances = {
+        "Engine": engine,
+        "Scheduler": scheduler,
+        "pool": scheduler.pool,
+        "config": scheduler.config,
+        "Request": request,
+        "ModelRunner": runner,
+        "model": runner.model,
+        "batch": runner.batch,
+        "update": runner.batch.update(scheduler.schedule())[0],
+    }
+    for path, what, members in table("Engine parts"):
+        if path:
+            module = importlib.import_module(f"tinyengine.{names(path)[0]}")
+        for name in names(what):
+            kind = getattr(module, name) if what.startswith("`") else None
+            owner = instances.get(name, kind)
+            assert [member for member in names(members) if not hasattr(owner, member)] == [], name
 
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("book/*.ipynb")), ids=lambda p: p.stem)

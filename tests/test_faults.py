@@ -140,12 +140,15 @@ def test_nan_in_unused_slots(make_llm, same):
     same(llm, random_prompts(13, 2, 40))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_tiny_temperature(make_llm, dtype):
-    llm, prompts = make_llm(dtype=dtype, enable_prefix_caching=False), random_prompts(5, 9)
-    greedy = ids(llm.generate(prompts, TWENTY))
-    for temperature in (1e-4, 1e-300):
-        assert ids(llm.generate(prompts, TWENTY, temperature=temperature)) == greedy
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("temperature", [2e-4, 1e-4, 1e-300])  # only the first is really sampled
+def test_tiny_temperature(make_llm, toy, dtype, temperature):
+    """Logits over 13 overflow float16 when they are divided by it. Only a tie may go either way."""
+    llm, options = make_llm(toy(weight_std=1), dtype=dtype), {"logprobs": 1, "seed": 0}
+    for output in llm.generate(random_prompts(5, 9), TWENTY, temperature=temperature, **options):
+        assert len(output.token_ids) == 20
+        for token, logprobs in zip(output.token_ids, output.logprobs, strict=True):
+            assert logprobs[token] > max(logprobs.values()) - 0.005
 
 
 @pytest.mark.parametrize("top_p", [1e-9, 1e-300])

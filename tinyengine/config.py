@@ -1,10 +1,9 @@
 """The options, frozen and checked when they are made."""
 
-import difflib
 import numbers
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -117,19 +116,6 @@ class EngineConfig:
 
 ENGINE_OPTIONS = tuple(field.name for field in fields(EngineConfig))
 SAMPLING_OPTIONS = tuple(field.name for field in fields(SamplingParams))
-
-
-def check_option_names(names: Iterable[str], known: Sequence[str]) -> None:
-    """Refuse an option that is not among `known`, and say what was probably meant."""
-    for name in names:
-        if name in known:
-            continue
-        if name in ENGINE_OPTIONS:
-            raise TypeError(f"{name} is an engine option: pass it to LLM()")
-        if name in SAMPLING_OPTIONS:
-            raise TypeError(f"{name} is a sampling option: pass it to generate()")
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise TypeError(f"unknown option {reprlib.repr(name)}; did you mean {nearest!r}?")
 
 
 def check_type(name: str, value: object, kind: type) -> None:

@@ -33,6 +33,9 @@ class Engine:
         self.scheduler.reset()
         self.runner.reset()
 
+    def stop_waiting(self) -> None:
+        """Before `close`, and from any thread: give up on a step that might never end."""
+
     def close(self) -> None:
         self.scheduler.reset()
         self.runner.close()

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from tinyengine.completion import Completion
@@ -19,14 +20,17 @@ from tinyengine.config import (
     EngineConfig,
     SamplingParams,
     check_number,
-    check_option_names,
     check_type,
 )
 from tinyengine.engine import Engine
+from tinyengine.frontend.chat import end_of_turn
 from tinyengine.frontend.dispatcher import Dispatcher
+from tinyengine.frontend.forks import drop_lost_threads
 from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.option_names import check_option_names
 from tinyengine.frontend.progress import ProgressBar
 from tinyengine.frontend.prompts import PromptEncoder, split_conversations, split_prompts
+from tinyengine.interrupts import uninterrupted
 from tinyengine.loading.checkpoint import Checkpoint, open_checkpoint
 from tinyengine.protocol import Stats
 from tinyengine.scheduler.request import Request
@@ -43,6 +47,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         check_option_names(options, ENGINE_OPTIONS)
         self.config = EngineConfig(**options)
+        drop_lost_threads()
         self.checkpoint = open_checkpoint(model)
         self.max_model_len = self.checkpoint.max_model_len(self.config.max_model_len)
         self.tokenizer = self.checkpoint.load_tokenizer()
@@ -61,11 +66,18 @@ class LLM:
         return completions[0] if alone else completions
 
     def chat(
-        self, messages: Any, params: Params = None, *, use_tqdm: bool = True, **options: Any
+        self,
+        messages: Any,
+        params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
+        **options: Any,
     ) -> Any:
         """Like `generate`, for a list of {"role": ..., "content": ...} or a batch of such lists."""
         items, alone = split_conversations(messages)
-        generations = self._prepare(items, self.encoder.encode_chat, params, options)
+        generations = self._prepare_chats(items, params, options, tools, chat_template_kwargs)
         completions = list(self._complete(generations, use_tqdm))
         return completions[0] if alone else completions
 
@@ -99,16 +111,32 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _prepare_chats(
+        self,
+        items: list[Any],
+        params: Params,
+        options: dict[str, Any],
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
+    ) -> list[Generation]:
+        encode = partial(self.encoder.encode_chat, tools=tools, variables=chat_template_kwargs)
+        return self._prepare(items, encode, params, options, end_of_turn(self.tokenizer))
+
     def _prepare(
-        self, items: list[Any], encode: Encode, params: Params, options: dict[str, Any]
+        self,
+        items: list[Any],
+        encode: Encode,
+        params: Params,
+        options: dict[str, Any],
+        more_eos: Sequence[int] = (),
     ) -> list[Generation]:
         """Check every prompt before any of them starts."""
         self._dispatcher.check_open()
-        generations = []
+        generations, eos = [], (*self.checkpoint.eos_token_ids, *more_eos)
         for index, one in enumerate(_params_for_each(params, options, len(items))):
             name = f"prompt {index}"
             try:
-                generations.append(self._new_generation(encode(items[index]), one, name))
+                generations.append(self._new_generation(encode(items[index]), one, eos, name))
             except (TypeError, ValueError) as error:
                 if len(items) == 1:
                     raise
@@ -116,15 +144,17 @@ class LLM:
                 raise kind(f"{name}: {error}") from error.__cause__
         return generations
 
-    def _new_generation(self, prompt: list[int], params: SamplingParams, name: str) -> Generation:
+    def _new_generation(
+        self, prompt: list[int], params: SamplingParams, eos: Sequence[int], name: str
+    ) -> Generation:
         vocab_size = self.encoder.vocab_size
         check_number("logprobs, for this vocabulary,", params.logprobs or 0, int, 0, vocab_size)
         for token in params.stop_token_ids:
-            check_number("each of stop_token_ids", token, int, 0, vocab_size - 1)
+            self.encoder.check_token("each of stop_token_ids", token)
         if params.stop and self.tokenizer is None:
             raise ValueError("stop strings need a tokenizer; use stop_token_ids with this model")
         # From here on nothing is implicit, so a request's tokens follow from its params alone.
-        eos_token_ids = () if params.ignore_eos else self.checkpoint.eos_token_ids
+        eos_token_ids = () if params.ignore_eos else eos
         stops = {*params.stop_token_ids, *(t for t in eos_token_ids if 0 <= t < vocab_size)}
         counted = "the number of stop_token_ids, with the model's end-of-sequence ids,"
         check_number(counted, len(stops), int, 0, MAX_STOPS)
@@ -163,8 +193,9 @@ class LLM:
 
 def _start_engine(checkpoint: Checkpoint, config: EngineConfig) -> Engine:
     if config.pipeline_parallel_size > 1:
-        from tinyengine.pipeline.engine import PipelineEngine
-        from tinyengine.pipeline.runner import PipelineRunner
+        with uninterrupted():
+            from tinyengine.pipeline.engine import PipelineEngine
+            from tinyengine.pipeline.runner import PipelineRunner
 
         stages = PipelineRunner(checkpoint, config)
         return PipelineEngine(Scheduler(config, stages.num_blocks), stages)

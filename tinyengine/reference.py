@@ -8,33 +8,39 @@ import torch
 from torch import Tensor
 
 from tinyengine.config import SamplingParams
+from tinyengine.interrupts import uninterrupted
 from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.loading.weights import WRAPPERS
+from tinyengine.runner.device import plain_torch
 from tinyengine.startup.choices import choose_device, choose_dtype
 
 
 class Reference:
     """A checkpoint run by transformers, greedily and one prompt at a time."""
 
+    @plain_torch()
     def __init__(
         self, model: str | os.PathLike[str], dtype: str = "float32", device: str = "cpu"
     ) -> None:
-        from transformers import AutoModelForCausalLM, GenerationConfig
-        from transformers.utils import logging
-
         self.checkpoint = open_checkpoint(model)
+        with uninterrupted():
+            from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+            from transformers.utils import logging
+
+            family = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.checkpoint.config)]
         self.device = choose_device(device)
         had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
         logging.disable_progress_bar()
         logging.set_verbosity_error()
         try:
-            self.model = AutoModelForCausalLM.from_pretrained(
+            self.model = family.from_pretrained(
                 self.checkpoint.folder,
                 config=copy.deepcopy(self.checkpoint.config),
                 dtype=choose_dtype(dtype, self.device),
                 # Named, so that a checkpoint cannot have a pickle or a Hub kernel loaded.
                 use_safetensors=True,
                 attn_implementation="sdpa",
-                trust_remote_code=False,
+                key_mapping={WRAPPERS.pattern: ""},
             ).to(self.device)
         finally:
             logging.set_verbosity(verbosity)
@@ -43,6 +49,7 @@ class Reference:
         # Otherwise a checkpoint's own repetition penalty would apply, even to greedy decoding.
         self.model.generation_config = GenerationConfig()
 
+    @plain_torch()
     def generate(self, prompt: Sequence[int], params: SamplingParams) -> list[int]:
         """The output tokens. It follows the limits, stop tokens and penalty of `params`."""
         if params.temperature or params.stop:
@@ -62,6 +69,7 @@ class Reference:
         tokens: list[int] = output[0, len(prompt) :].tolist()
         return tokens
 
+    @plain_torch()
     @torch.no_grad()
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """[len(token_ids), vocab] the logits after each token, on the CPU."""

@@ -45,3 +45,18 @@ jobs:
       - run: make demo
       - run: .venv/bin/python -m pip install pytest
       - run: .venv/bin/pytest tests/kernels tests/runner/test_cpu_replay.py tests/released
+
+  # The lower bound in pyproject.toml.
+  oldest-transformers:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make .venv/.test
+      - run: .venv/bin/python -m pip install "$(grep -o 'transformers>=[0-9.]*' pyproject.toml | tr '>' '=')"
+      - run: make test

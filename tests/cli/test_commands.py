@@ -53,10 +53,43 @@ def test_json_has_the_fields_of_a_completion(cli, model, expected, make_llm):
     rows = [json.loads(line) for line in out.splitlines()]
     prompts = make_llm(model).tokenizer(["one", "two"]).input_ids
     assert (status, err) == (0, "")
-    assert list(rows[0]) == ["text", "token_ids", "prompt_token_ids", "finish_reason", "logprobs"]
+    assert list(rows[0])[:5] == [
+        "text",
+        "token_ids",
+        "prompt_token_ids",
+        "finish_reason",
+        "logprobs",
+    ]
+    assert [(row["index"], row["extra"]) for row in rows] == [(0, {}), (1, {})]
     wanted = expected(model, prompts, SamplingParams(max_tokens=9))
     assert [row["token_ids"] for row in rows] == wanted
     assert [int(token) for entry in rows[1]["logprobs"] for token in entry] == wanted[1]
+
+
+def test_a_data_sets_own_columns_come_back_as_they_were(cli, tmp_path):
+    extra = {
+        "id": "a7",
+        "source": {"set": "x"},
+        "score": 5.0,
+        "note": None,
+        "text": "\x1b",
+        "index": 9,
+    }
+    rows = [{"prompt": "One", **extra}, {"prompt": "One", "tools": None}]
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    status, out, _ = cli("generate", "--prompts-file", tmp_path / "a.jsonl", "--json")
+    first, second = map(json.loads, out.splitlines())
+    assert (status, first["index"], json.dumps(first["extra"])) == (0, 0, json.dumps(extra))
+    assert second == first | {"index": 1, "extra": {}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [([], 'go only with "messages"'), (["--chat"], "drops tools")]
+)
+def test_a_rows_tools_are_not_lost(cli, tmp_path, flags, cause):
+    (tmp_path / "a.json").write_text('{"prompt": "One", "tools": [{"type": "function"}]}')
+    status, _, err = cli("generate", "--prompts-file", tmp_path / "a.json", *flags)
+    assert status == 2 and "line 1" in err and cause in err
 
 
 def test_one_prompt_is_streamed_without_control_characters(cli, model, make_llm):
@@ -79,6 +112,8 @@ def test_output_survives_a_terminal_that_is_not_utf8():
     "arguments, cause",
     [
         (["a", "--max-token", 3], "did you mean --max-tokens"),
+        (["a", "--enforce-eager"], "equivalent is --graph-mode"),
+        (["a", "--min-tokens=3"], "no equivalent"),
         (["a", "--max-tokens", "many"], "--max-tokens"),
         (["a", "--temperature", "nan"], "temperature"),
         (["a", "--device", "cuda:99"], "cuda:99"),

@@ -129,3 +129,32 @@ def test_real_tokenizers_stream_as_they_decode(model):
     tokens += tokenizer.encode("naïve 中文 😀 \ufffd , it 's") + tokenizer.all_special_ids
     prompt = tokenizer.encode("Say")
     assert "Say" + stream(tokenizer, prompt, tokens)[0] == decode(tokenizer, prompt + tokens)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("stop", "text", "is_found"),
+    [
+        (["</s>"], "ab", True),
+        (["b</s>"], "a", True),
+        (["</s><s>c"], "ab", True),
+        (["never", "<s>"], "ab", True),
+        (["d</s>"], "abcd", False),  # its mark leaves no trace in the text
+        (["s", ">"], "abcd", False),  # part of a special token's name is not that token
+        (["bc"], "a", True),
+    ],
+)
+def test_a_stop_string_that_holds_a_special_token(kind, stop, text, is_found):
+    tokenizer = toy_tokenizer(kind)
+    a, b, c, d = (tokenizer.encode(f"x{letter}")[-1] for letter in "abcd")
+    detokenizer, pieces = Detokenizer(tokenizer, [a], stop), []
+    for token in [a, b, EOS, BOS, c, d]:
+        pieces.append("" if detokenizer.stopped else detokenizer.add(token))
+    assert ("".join(pieces) + detokenizer.flush(), detokenizer.stopped) == (text, is_found)
+
+
+def test_a_special_token_that_the_model_spells_out_stops_it_too():
+    tokenizer = toy_tokenizer("byte_level")
+    detokenizer = Detokenizer(tokenizer, [BOS], ["</s>"])
+    pieces = [detokenizer.add(tokenizer.encode(letter)[-1]) for letter in "a</s>"]
+    assert ("".join(pieces), detokenizer.stopped) == ("a", True)

@@ -19,6 +19,7 @@ from tests.toy_tokenizers import decode, save_text_model, toy_tokenizer
 from tinyengine import SamplingParams
 from tinyengine.frontend.generation import Generation
 from tinyengine.models.toy import save_toy_model
+from tinyengine.scheduler.request import Request
 
 PROMPTS = random_prompts(9, 3, vocab_size=90)  # none ends inside a character
 PROMPTS.append(PROMPTS[0][:8] + [7])  # it can hit the prefix cache
@@ -290,3 +291,16 @@ def test_non_finite_logits_poison_no_cached_prefix(
     with pytest.raises(FloatingPointError):
         llm.generate([*prefix, damaged, *prefix], params)
     assert ids(llm.generate([prefix], params)) == expected(toy(), [prefix], params)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_nan_does_not_survive_an_abort(tmp_path, toy, make_llm, expected, dtype):
+    prefix, damaged = list(range(20)), 199
+    weights = load_file(save_toy_model(tmp_path) / "model.safetensors")
+    weights["model.embed_tokens.weight"][damaged] = torch.nan
+    save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    llm = make_llm(tmp_path, dtype=dtype, max_num_batched_tokens=24)
+    llm.engine.scheduler.add_request(Request(-1, [*prefix, damaged, *prefix], PARAMS))
+    llm.engine.step()
+    llm.engine.scheduler.abort(-1)
+    assert ids(llm.generate([prefix], PARAMS)) == expected(toy(), [prefix], PARAMS)

@@ -110,7 +110,17 @@ def test_a_device_that_is_not_there(toy):
         (["model-q4.gguf"], ValueError, "GGUF is not supported"),
         (["config.json", "model-q4.gguf"], ValueError, "GGUF is not supported"),
         (["adapter_config.json", "adapter_model.safetensors"], ValueError, "merge_and_unload"),
-        (["config.json", "model.safetensors", "adapter_config.json"], ValueError, "LoRA"),
+        (
+            ["config.json", "model.safetensors", "adapter_config.json", "adapter_model.bin"],
+            ValueError,
+            "LoRA",
+        ),
+        (
+            ["config.json", "training_args.bin", "optimizer.pt"],
+            OSError,
+            "no model.safetensors; give",
+        ),
+        (["config.json", "openvino_model.bin"], OSError, "no model.safetensors; give"),
         (["params.json", "consolidated.00.pth"], ValueError, "pickled weights"),
         (["config.json"], OSError, "has no model.safetensors"),
         (["model.safetensors", "training_args.bin"], OSError, "has no config.json"),

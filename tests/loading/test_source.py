@@ -1,7 +1,9 @@
 """Paths and Hub ids. The real huggingface_hub talks to a Hub that lives in this file."""
 
+import errno
 import hashlib
 import logging
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -30,6 +32,7 @@ class FakeHub:
     def __init__(self, http, folder):
         self.http, self.folder = http, folder
         self.online, self.gated = True, False
+        self.refusal = None  # where in the path, the status, and the message
         self.requests, self.downloads = [], []
 
     def respond(self, request):
@@ -37,12 +40,15 @@ class FakeHub:
         self.requests.append(path)
         if not self.online:
             raise self.http.ConnectError("the network is down")
+        if self.refusal and self.refusal[0] in path:
+            return self.reply(self.refusal[1], {"X-Error-Message": self.refusal[2]})
         if REPO not in path:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if "/tree/" in path:
             files = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": oid(file)}
-                for file in self.folder.iterdir()
+                {"type": "file", "path": name, "size": file.stat().st_size, "oid": oid(file)}
+                for file in self.folder.rglob("*.*")
+                for name in [file.relative_to(self.folder).as_posix()]
             ]
             return self.reply(200, json=files)
         if "/resolve/" not in path:
@@ -50,7 +56,7 @@ class FakeHub:
             return self.reply(200, advice, json={"id": REPO, "sha": COMMIT})
         if self.gated:
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        file = self.folder / Path(path).name
+        file = self.folder / path.split("/", 5)[5]
         if request.method == "GET":
             self.downloads.append(file.name)
         headers = {"X-Repo-Commit": COMMIT, "ETag": oid(file)}
@@ -175,6 +181,53 @@ def test_mistyped_hub_id(hub):
 def test_gated(hub):
     hub.gated = True
     refusal(REPO, PermissionError, f"gated; ask for access at .*{REPO}.*hf auth login")
+
+
+@pytest.mark.parametrize("where", ["", "/tree/", "model.safetensors"], ids=["all", "list", "file"])
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (429, "Slow down"),
+        (403, "This token may not read that"),
+        (401, "Invalid credentials in Authorization header"),
+        (401, "The token has expired"),
+        (503, "Down for repairs"),
+    ],
+)
+def test_the_hubs_own_answer_is_passed_on(hub, tmp_path, monkeypatch, where, status, message):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+    hub.refusal = where, status, message
+    assert "network connection" not in refusal(REPO, OSError, message)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES, errno.EDQUOT])
+def test_a_cache_that_cannot_be_written_is_named(hub, monkeypatch, code):
+    def write(*args, **options):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", write)
+    assert "network" not in refusal(REPO, OSError, f"{os.strerror(code)}.*HF_HUB_CACHE")
+
+
+def test_a_file_in_the_caches_place(hub):
+    Path(constants.HF_HUB_CACHE).touch()
+    assert "network" not in refusal(REPO, OSError, "Not a directory.*HF_HUB_CACHE")
+
+
+def test_a_cached_model_loads_while_the_hub_refuses(hub):
+    wanted = open_checkpoint(REPO).weight_files
+    hub.refusal = "", 429, "Slow down"
+    assert open_checkpoint(REPO).weight_files == wanted
+
+
+def test_the_tokenizer_gets_its_name_and_all_its_templates(hub, folder):
+    add_tokenizer(folder)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("with tools")
+    (folder / "chat_template.jinja").write_text("plain")
+    checkpoint = open_checkpoint(REPO)
+    assert checkpoint.config.name_or_path == REPO
+    assert checkpoint.load_tokenizer().get_chat_template(tools=[{}]) == "with tools"
 
 
 def test_unsupported_model_is_refused_before_its_weights_come(hub, folder):

@@ -1,5 +1,7 @@
 """Tensors as they are saved in the wild: they give transformers' logits, or a refusal."""
 
+import re
+
 import pytest
 import torch
 
@@ -162,3 +164,44 @@ def test_overwriting_the_file_does_not_change_a_loaded_model(folder, make_llm):
     before = llm.generate(PROMPT, max_tokens=8).token_ids
     write_tensors(folder, {key: -tensor for key, tensor in read_tensors(folder).items()})
     assert llm.generate(PROMPT, max_tokens=8).token_ids == before
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("pattern", "wrapped"),
+    [
+        ("^", "_orig_mod."),
+        ("^", "module._orig_mod."),
+        (r"^(model|transformer)\.", r"\1._orig_mod."),
+        (r"\.(\d+)\.", r".\1._checkpoint_wrapped_module."),
+    ],
+)
+def test_names_from_a_compiled_or_distributed_model(copy_of, family, pattern, wrapped):
+    folder = copy_of(family)
+    theirs = their_logits(folder)
+    write_tensors(folder, {re.sub(pattern, wrapped, k): v for k, v in read_tensors(folder).items()})
+    assert_same(our_logits(folder), theirs)
+    assert_same(their_logits(folder), theirs)  # or `verify` would judge by random weights
+
+
+def test_leftovers_that_are_no_weights_and_no_adapter(folder):
+    theirs = their_logits(folder)
+    leftovers = {
+        "model.position_ids": torch.arange(9),
+        "model.norm._extra_state": torch.ones(3).byte(),
+    }
+    write_tensors(folder, read_tensors(folder) | leftovers)
+    (folder / "adapter_config.json").write_text("{}")
+    assert_same(our_logits(folder), theirs)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "wrapped", "cause"),
+    [
+        ("^", "pretrained_model.", "without the wrapper that added 'pretrained_model.'"),
+        ("q_proj", "q_proj.base_layer", "part of an adapter; merge it"),
+    ],
+)
+def test_other_wrappers_are_named(folder, pattern, wrapped, cause):
+    write_tensors(folder, {re.sub(pattern, wrapped, k): v for k, v in read_tensors(folder).items()})
+    refusal(folder, ValueError, cause)

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -202,6 +203,40 @@ def test_ctrl_c_while_a_stage_is_stuck(pipeline, assert_same):
         llm.generate(random_prompts(50, seed=5))
     workers(llm)[1].send_signal(signal.SIGCONT)
     assert_same(llm)
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_after_ctrl_c_a_stage_that_stays_stuck_is_replaced(
+    pipeline, assert_same, monkeypatch, stage
+):
+    monkeypatch.setattr("tinyengine.pipeline.runner.PATIENCE", 0.1)
+    llm = pipeline()
+    assert_same(llm)
+    before = workers(llm)
+    before[stage].send_signal(signal.SIGSTOP)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(PROMPTS)
+    assert_same(llm)
+    assert all(process.poll() is not None for process in before.values())
+
+
+def test_close_ends_the_calls_that_wait_for_a_stuck_stage(make_llm):
+    llm, is_waiting = make_llm(pipeline_parallel_size=2), threading.Event()
+    processes = workers(llm)
+    processes[0].send_signal(signal.SIGSTOP)
+    after_each_schedule(llm, lambda plan: is_waiting.set())
+    with ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(llm.generate, PROMPTS) for _ in range(2)]
+        is_waiting.wait()
+        try:
+            pool.submit(llm.close).result(timeout=60)
+            assert all(process.poll() is not None for process in processes.values())
+        finally:
+            processes[0].kill()
+    for call in calls:
+        with pytest.raises(RuntimeError, match="has been closed"):
+            call.result()
 
 
 def test_an_exception_in_a_stage_names_it_and_costs_no_worker(pipeline, assert_same):

@@ -115,3 +115,26 @@ def test_a_fresh_runner_needs_only_the_plans(make_llm, monkeypatch):
     for plan, output in record:
         assert fresh.execute(plan).sampled_token_ids == output.sampled_token_ids
     assert any([] in output.sampled_token_ids.values() for _, output in record)  # a partial prompt
+
+
+@pytest.mark.parametrize("window", [1, 16])
+def test_a_runner_follows_the_plan_and_not_its_own_samples(make_llm, toy, expected, window):
+    """The scheduler is told of another token than the one that was sampled."""
+    llm, forged = make_llm(mega_step_size=window), []
+    execute = llm.engine.runner.execute
+
+    def forging(plan):
+        output = execute(plan)
+        [tokens] = output.sampled_token_ids.values()
+        if llm.stats.scheduler_calls == 2:
+            forged.append(tokens[-1] ^ 1)
+            return dataclasses.replace(output, sampled_token_ids={0: tokens[:-1] + forged})
+        return output
+
+    llm.engine.runner.execute = forging
+    prompt, params = PROMPTS[0], SamplingParams(max_tokens=9)
+    tokens = llm.generate(prompt, max_tokens=1 + window + 9).token_ids
+    assert tokens[window] == forged[0]
+    assert [tokens[-9:]] == expected(toy(), [prompt + tokens[:-9]], params)
+    honest = [*tokens[:window], forged[0] ^ 1]
+    assert [tokens[-9:]] != expected(toy(), [prompt + honest], params)

@@ -1,10 +1,12 @@
 """The size of the KV cache on a GPU, with the card's free memory made up."""
 
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.helpers import random_prompts
 from tinyengine.attention.backend import AttentionSpec
 from tinyengine.config import EngineConfig
 from tinyengine.startup import builder, memory
@@ -31,18 +33,28 @@ def pool_gib(monkeypatch):
     return size
 
 
-def test_a_large_card_gives_four_fifths(pool_gib):
-    assert pool_gib(60) == 48
+def test_a_freer_card_gets_a_larger_pool_that_leaves_some_of_it_free(pool_gib):
+    free = [0.5, 1, 2, 4, 7, 12, 20, 40, 70]
+    pools = [pool_gib(gib) for gib in free]
+    assert pools == sorted(set(pools))
+    assert all(0 < pool < gib for pool, gib in zip(pools, free, strict=True))
 
 
 def test_a_small_card_keeps_room_for_the_largest_step(pool_gib):
-    logits_in_float64 = 128 * 128256 * 8 / GIB
-    assert 0.4 * 7 < pool_gib(7) < 7 - 12 * logits_in_float64
+    assert pool_gib(7) + working_memory(EngineConfig(), MODEL) / GIB <= 7
     assert pool_gib(7, max_num_seqs=8) > pool_gib(7)
 
 
-def test_a_nearly_full_card_still_gets_a_pool(pool_gib):
-    assert pool_gib(1) == pytest.approx(0.4, abs=0.01)
+def test_the_estimate_covers_what_a_real_step_allocates(make_llm, toy):
+    """Measured on a CPU, with the PyTorch ops that a GPU runs too."""
+    options = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "dtype": "float32"}
+    llm = make_llm(toy(vocab_size=5000), kernels="torch", attention_backend="torch", **options)
+    sampling = {"temperature": 1, "top_k": 50, "top_p": 0.9, "repetition_penalty": 2, "logprobs": 5}
+    with torch.profiler.profile(profile_memory=True) as profile:
+        llm.generate(random_prompts(*[32] * 8), max_tokens=3, **sampling)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    assert peak < working_memory(llm.config, llm.engine.runner.model) < 8 * peak
 
 
 def test_the_pool_is_no_larger_than_the_requests_can_fill(pool_gib):

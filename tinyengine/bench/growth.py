@@ -20,6 +20,7 @@ from tinyengine.llm import LLM
 from tinyengine.models.toy import save_toy_model
 
 TOY_VOCAB = 2000
+NUM_CALLS, FEW_REQUESTS, FEW_TOKENS = 1000, 1000, 400
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "seed": 0, "stop": ["\0never", "\0nor this"]}
 
 
@@ -30,11 +31,13 @@ def host_growth(tokenizer: Any, folder: Path, options: Row, repeats: int) -> Ite
     toy = save_toy_model(folder, vocab_size=TOY_VOCAB, num_hidden_layers=1)
     tokenizer.save_pretrained(toy)
     with LLM(toy, **options | {"device": "cpu", "graph_mode": "off"}) as llm:
-        yield from memory_growth(llm, num_calls=1000)
-        few, many = (partial(host_us_per_token, llm, count, 8) for count in (1000, 10_000))
-        yield compare("host us a token, 1,000 to 10,000 requests", few, many, repeats)
-        short, long = (partial(host_us_per_token, llm, 2, length) for length in (400, 4000))
-        yield compare("host us a token, 400 to 4,000 tokens", short, long, repeats)
+        yield from memory_growth(llm, NUM_CALLS)
+        counts, lengths = (FEW_REQUESTS, 10 * FEW_REQUESTS), (FEW_TOKENS, 10 * FEW_TOKENS)
+        name = "host us a token, {:,} to {:,} {}"
+        few, many = (partial(host_us_per_token, llm, count, 8) for count in counts)
+        yield compare(name.format(*counts, "requests"), few, many, repeats)
+        short, long = (partial(host_us_per_token, llm, 2, length) for length in lengths)
+        yield compare(name.format(*lengths, "tokens"), short, long, repeats)
 
 
 def host_us_per_token(llm: LLM, num_requests: int, max_tokens: int) -> float:

@@ -11,7 +11,7 @@ from tinyengine.cli.prompt_file import Row, errors_at, read_prompt_file
 from tinyengine.cli.terminal import show
 from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
 from tinyengine.frontend.generation import Generation
-from tinyengine.llm import LLM, Encode
+from tinyengine.llm import LLM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,8 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
             return 0
         with closing(llm._complete(generations, use_tqdm=True)) as completions:
             for index, completion in enumerate(completions):
-                show(json.dumps(asdict(completion)) if args.json else f"[{index}] {completion}")
+                fields = asdict(completion) | {"index": index, "extra": rows[index].extra}
+                show(json.dumps(fields) if args.json else f"[{index}] {completion}")
     return 0
 
 
@@ -54,9 +55,14 @@ def _prepare(llm: LLM, row: Row, chat: bool) -> Generation:
     messages = row.messages
     if chat and messages is None:
         messages = [{"role": "user", "content": row.prompt}]
-    item = row.prompt if messages is None else messages
-    encode: Encode = llm.encoder.encode if messages is None else llm.encoder.encode_chat
     with errors_at(row.where):
-        [generation] = llm._prepare([item], encode, row.params, {})
+        if messages is not None:
+            [generation] = llm._prepare_chats([messages], row.params, {}, **row.chat_options)
+        elif any(row.chat_options.values()):
+            raise ValueError(
+                f'{" and ".join(row.chat_options)} can go only with "messages" or --chat'
+            )
+        else:
+            [generation] = llm._prepare([row.prompt], llm.encoder.encode, row.params, {})
     generation.name = row.where
     return generation

@@ -1,7 +1,6 @@
 """Parse the arguments, run a command, and turn whatever goes wrong into one line."""
 
 import argparse
-import difflib
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from tinyengine.cli import generate, verify
 from tinyengine.cli.options import add_flags, given
 from tinyengine.cli.terminal import show
 from tinyengine.config import DEFAULT_MODEL, ENGINE_OPTIONS
+from tinyengine.frontend.option_names import advice
 
 COMMANDS = {
     "generate": (generate, "complete prompts"),
@@ -59,6 +59,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             args.prompts = [*args.prompts, extra]
             continue
         flags = commands.choices[args.command]._option_string_actions
-        [nearest] = difflib.get_close_matches(extra.partition("=")[0], flags, n=1, cutoff=0)
-        raise ValueError(f"unknown argument {extra}; did you mean {nearest}?")
+        hint = advice(extra.partition("=")[0], [flag.lstrip("-") for flag in flags], prefix="--")
+        raise ValueError(f"unknown argument {extra}{hint}")
     return args

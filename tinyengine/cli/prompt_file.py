@@ -5,17 +5,20 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tinyengine.config import SAMPLING_OPTIONS, SamplingParams, check_option_names
+from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
+from tinyengine.frontend.option_names import advice, check_option_names, is_meant_as_option
 
 MAX_BYTES = 256 * 2**20
 MAX_PROMPTS = 100_000
 MAX_NESTING = 32
 
+CHAT_OPTIONS = ("tools", "chat_template_kwargs")
+KEYS = ("prompt", "messages", *CHAT_OPTIONS, *SAMPLING_OPTIONS)
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 SPACE = re.compile(r"\s*")
@@ -29,6 +32,8 @@ class Row:
     params: SamplingParams
     prompt: Any = None
     messages: Any = None
+    chat_options: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # a data set's own columns
 
 
 @contextmanager
@@ -117,17 +122,23 @@ def _make_row(where: str, fields: Any, defaults: SamplingParams) -> Row:
     with errors_at(where):
         if not isinstance(fields, dict):
             raise TypeError('expected an object such as {"prompt": "..."}')
-        check_option_names(fields, ("prompt", "messages", *SAMPLING_OPTIONS))
+        extra = {key: value for key, value in fields.items() if key not in KEYS}
+        check_option_names([key for key in extra if is_meant_as_option(key, KEYS)], KEYS)
         # Tools that export tables write null for an empty cell, and then 5.0 for 5.
         options: dict[str, Any] = {
             key: int(value) if type(value) is float and value.is_integer() else value
             for key, value in fields.items()
-            if value is not None
+            if value is not None and key in KEYS
         }
         prompt, messages = options.pop("prompt", None), options.pop("messages", None)
         if (prompt is None) == (messages is None):
-            raise ValueError('a row needs either "prompt" or "messages", and not both')
-        return Row(where, replace(defaults, **options) if options else defaults, prompt, messages)
+            typos = [f"; it has {k!r}{tip}" for k in extra if (tip := advice(k, KEYS[:2]))][:1]
+            raise ValueError(
+                'a row needs either "prompt" or "messages", and not both' + "".join(typos)
+            )
+        chat_options = {key: options.pop(key) for key in CHAT_OPTIONS if key in options}
+        params = replace(defaults, **options) if options else defaults
+        return Row(where, params, prompt, messages, chat_options, extra)
 
 
 def _skip_space(text: str, position: int) -> int:

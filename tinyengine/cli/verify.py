@@ -4,6 +4,7 @@ import argparse
 import random
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from tinyengine.cli.options import add_flags, given
 from tinyengine.cli.terminal import show
 from tinyengine.completion import Completion, output_hash
 from tinyengine.config import EngineConfig, SamplingParams
+from tinyengine.frontend.chat import end_of_turn
 from tinyengine.llm import LLM
 from tinyengine.startup.choices import is_all_numba
 from tinyengine.verify import Verifier
@@ -44,6 +46,9 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     # One model at a time, so that verifying needs no more memory than running.
     with LLM(args.model, **engine_options) as llm:
         config, (prompts, generate) = llm.config, _choose_prompts(llm, args)
+        if generate.func == llm.chat and not params.ignore_eos:  # the other runs get token ids
+            ends = [t for t in end_of_turn(llm.tokenizer) if t < llm.encoder.vocab_size]
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, *ends])
         runs = [_decode(llm, partial(generate, params))]
     for prompt, output in zip(prompts, runs[0].outputs, strict=True):
         show(f"> {prompt}\n{output.text.strip() or output.token_ids}\n")
@@ -60,7 +65,7 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     return 0 if all(verdicts) else 1
 
 
-def _choose_prompts(llm: LLM, args: argparse.Namespace) -> tuple[list[Any], Callable[..., Any]]:
+def _choose_prompts(llm: LLM, args: argparse.Namespace) -> tuple[list[Any], partial[Any]]:
     prompts: list[Any] = args.prompts or list(QUESTIONS)
     if args.chat or (not args.prompts and getattr(llm.tokenizer, "chat_template", None)):
         return prompts, partial(llm.chat, [[{"role": "user", "content": p}] for p in prompts])

@@ -20,7 +20,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
         self.tokenizer = tokenizer
-        self.stop = stop
+        # A special token adds no text. One that a stop string names leaves a mark in its place.
+        self.marks, self.stop = _mark_special_tokens(tokenizer, stop) if stop else ({}, [])
+        self.unmark = dict.fromkeys(map(ord, self.marks.values()))
         self.stopped = False
         self.held = ""  # text that may yet turn out to start a stop string
         self.num_to_hold = max(map(len, stop), default=1) - 1
@@ -34,6 +36,8 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """Return the text that this token makes final. Sets `stopped` at a stop string."""
+        if token in self.marks:
+            return self._release(self.marks[token], self.num_to_hold)
         data = token_bytes(self.tokenizer, token)
         if data and self.at_start:
             data, self.at_start = token_bytes(self.tokenizer, token, at_start=True), False
@@ -47,10 +51,25 @@ class Detokenizer:
         text = self.held + new
         if matches := [index for string in self.stop if (index := text.find(string)) >= 0]:
             self.stopped = True
-            return text[: min(matches)]
+            return text[: min(matches)].translate(self.unmark)
         cut = max(0, len(text) - num_to_hold)
         self.held = text[cut:]
-        return text[:cut]
+        return text[:cut].translate(self.unmark)
+
+
+def _mark_special_tokens(tokenizer: Any, stop: Sequence[str]) -> tuple[dict[int, str], list[str]]:
+    """Marks by token id, and the stop strings both as they are and with marks for those tokens."""
+    named = [
+        (added.content, token)
+        for token, added in tokenizer.added_tokens_decoder.items()
+        if added.special and any(added.content in string for string in stop)
+    ]
+    marks: dict[int, str] = {}
+    marked = list(stop)
+    for name, token in sorted(named, key=lambda pair: -len(pair[0])):
+        marks[token] = chr(0xD800 + len(marks))  # a surrogate, which decoded text never holds
+        marked = [string.replace(name, marks[token]) for string in marked]
+    return marks, list({*stop, *marked})
 
 
 def token_bytes(tokenizer: Any, token: int, at_start: bool = False) -> bytes:

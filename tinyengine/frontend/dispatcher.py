@@ -1,11 +1,13 @@
 """Let any number of calls share one engine, and keep it sound however they end."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
 from tinyengine.engine import Engine
+from tinyengine.frontend.forks import drop_lost_threads
 from tinyengine.frontend.generation import Generation
 
 Steps = Generator[tuple[Generation, bool], None, None]
@@ -21,6 +23,7 @@ class Dispatcher:
         self._live: dict[int, Generation] = {}
         self._abandoned: deque[int] = deque()
         self._cut_short = False
+        self._pid = os.getpid()
 
     def run(self, generations: Sequence[Generation]) -> Steps:
         """Follow each generation in turn, yielding it and whether it is done, step by step."""
@@ -38,6 +41,9 @@ class Dispatcher:
             self._tidy()
 
     def close(self) -> None:
+        if self._is_lost_to_a_fork():
+            return
+        self.engine.stop_waiting()
         with self._lock:
             if not self.closed:
                 self.closed = True
@@ -47,6 +53,18 @@ class Dispatcher:
     def check_open(self) -> None:
         if self.closed:
             raise RuntimeError("this LLM has been closed; make a new one")
+        if self._is_lost_to_a_fork():
+            raise RuntimeError(
+                "this process was forked while another thread was stepping the LLM; "
+                "make a new one here, or fork while it is idle"
+            )
+
+    def _is_lost_to_a_fork(self) -> bool:
+        """The thread that had the turn does not exist in a child, so its turn will never end."""
+        if self._pid != os.getpid() and not self._lock.locked():
+            drop_lost_threads()
+            self._pid = os.getpid()
+        return self._pid != os.getpid()
 
     def _tidy(self) -> None:
         """Free what ended calls left behind, unless a turn is under way.
@@ -58,6 +76,7 @@ class Dispatcher:
             self._take_turn(lambda: None)
 
     def _take_turn(self, action: Callable[[], None]) -> None:
+        self.check_open()
         with self._lock:
             self.check_open()
             # Ctrl-C can strike between any two lines, so a half-done turn is never repaired.

@@ -32,7 +32,8 @@ class Generation:
         reason, detokenizer = update.finish_reason, self.detokenizer
         for token in update.token_ids:
             self.token_ids.append(token)
-            if detokenizer and token not in self.request.params.stop_token_ids:
+            is_stop_token = token in self.request.params.stop_token_ids
+            if detokenizer and (not is_stop_token or token in detokenizer.marks):
                 self.pieces.append(detokenizer.add(token))
                 if detokenizer.stopped:
                     break

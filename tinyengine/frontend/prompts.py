@@ -1,15 +1,14 @@
 """Turn whatever a caller passes as prompts or conversations into checked lists of token ids."""
 
-import re
+import copy
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from itertools import islice
 from numbers import Number
 from typing import Any
 
-from jinja2 import TemplateError
-
 from tinyengine.config import check_number
+from tinyengine.frontend.chat import Template, read_message
 
 MAX_PROMPT_CHARS = 1_000_000  # or 8 for each token of the context, if that is more
 PIECE_CHARS = 20_000  # a few hundredths of a second of tokenising
@@ -37,6 +36,7 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
+        self._copied: tuple[object, Any] = None, None  # the tokenizer's settings, and our copy
 
     def encode(self, prompt: Any) -> list[int]:
         """`prompt` is text or token ids."""
@@ -45,29 +45,44 @@ class PromptEncoder:
             prompt = self._tokenize(prompt, add_special_tokens=True)
         return self._check_ids(prompt)
 
-    def encode_chat(self, messages: Any) -> list[int]:
-        messages = _as_list("a conversation", messages)
-        if not messages:
-            raise ValueError("the conversation is empty")
-        num_chars = 0
-        for message in messages:
-            fields = message if isinstance(message, Mapping) else {}
-            if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-                raise TypeError("each message must be a dict with a 'role' and a 'content' string")
+    def encode_chat(self, messages: Any, tools: Any = None, variables: Any = None) -> list[int]:
+        checked, num_chars = [], 0
+        for message in map(read_message, _as_list("a conversation", messages)):
+            checked.append(message)
             num_chars += len(message["role"]) + len(message["content"])
             self._check_size(num_chars)
-            if not re.fullmatch("[a-z_]+", role := message["role"]):  # templates drop "User"
-                raise ValueError(f"a role is a lower-case word such as 'user', not {role[:40]!r}")
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise ValueError("this model has no chat template; give it a plain prompt instead")
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+        if not checked:
+            raise ValueError("the conversation is empty")
+        template = Template(self.tokenizer, tools, variables)
+        text = template.render(checked)
         # The template writes its own special tokens. Adding them again would double the BOS.
-        return self._check_ids(self._tokenize(text, add_special_tokens=False))
+        ids = self._check_ids(self._tokenize(text, add_special_tokens=False))
+        template.check_nothing_is_dropped(checked, text)
+        return ids
+
+    def check_token(self, name: str, token: Any) -> int:
+        """A tokenizer can have more tokens than the model has embeddings."""
+        added = {}
+        if type(token) is int and token >= self.vocab_size and self.tokenizer is not None:
+            added = self.tokenizer.added_tokens_decoder
+        if added and token in added:
+            raise ValueError(
+                f"the tokenizer's added token {added[token].content!r} has the id {token}, but the "
+                f"model has embeddings only up to {self.vocab_size - 1}; leave that token out"
+            )
+        return check_number(name, token, int, 0, self.vocab_size - 1)
+
+    def _own_tokenizer(self) -> Any:
+        """A call with truncation or padding sets those on the tokenizer, for all threads.
+
+        So we encode with a copy, and make it anew when the caller has changed the original.
+        """
+        settings = dict(vars(self.tokenizer)), self.tokenizer.added_tokens_decoder
+        if settings != self._copied[0]:
+            tokenizer = copy.deepcopy(self.tokenizer)
+            tokenizer.encode("")  # this clears them
+            self._copied = settings, tokenizer
+        return self._copied[1]
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
@@ -78,7 +93,7 @@ class PromptEncoder:
         except UnicodeEncodeError as error:
             raise ValueError(f"character {error.start} is a lone surrogate, not text") from None
         encode = partial(
-            self.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False
+            self._own_tokenizer().encode, add_special_tokens=add_special_tokens, verbose=False
         )
         # A million emoji take seconds and a gigabyte, so a long text is first counted in pieces.
         # Cutting it can add a few tokens, which is why only a clear excess is refused here.
@@ -109,8 +124,7 @@ class PromptEncoder:
                 f"the prompt has {len(ids):,} tokens, which leaves no room for output within "
                 f"max_model_len={self.max_model_len}"
             )
-        name, highest = "a token id of this vocabulary", self.vocab_size - 1
-        return [check_number(name, _plain(token), int, 0, highest) for token in _plain(ids)]
+        return [self.check_token("a token id of this vocabulary", _plain(t)) for t in _plain(ids)]
 
 
 def _plain(value: Any) -> Any:

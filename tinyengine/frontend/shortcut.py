@@ -11,9 +11,9 @@ from tinyengine.config import (
     SAMPLING_OPTIONS,
     EngineConfig,
     SamplingParams,
-    check_option_names,
     check_type,
 )
+from tinyengine.frontend.option_names import check_option_names
 from tinyengine.frontend.prompts import split_prompts
 from tinyengine.llm import LLM
 
@@ -49,6 +49,19 @@ def release() -> None:
         last, _last = _last, None
         if last is not None:
             last[1].close()
+
+
+def _after_fork() -> None:
+    """If another thread was in a call, neither the lock nor the engine can be used in the child."""
+    global _lock, _last
+    if _lock.acquire(blocking=False):
+        _lock.release()
+    else:
+        _lock, _last = threading.RLock(), None
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _identify(model: object) -> object:

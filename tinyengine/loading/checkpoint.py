@@ -1,12 +1,14 @@
 """Open a checkpoint, and read everything in it but the weights."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tinyengine.interrupts import uninterrupted
 from tinyengine.loading.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
-from tinyengine.loading.refusals import OWN_CODE, check_config, check_settings
+from tinyengine.loading.refusals import MERGE, OWN_CODE, check_config, check_settings
 from tinyengine.loading.source import GGUF, Source, find_source
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -18,6 +20,10 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")  # before tokenizer.json
+# A trainer's state and other engines' weights have these suffixes too.
+PICKLED_WEIGHTS = re.compile(
+    r"(?!training_args|optimizer|scheduler|scaler|rng_state|openvino|ggml).*\.(bin|pt|pth|ckpt)"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Checkpoint:
             raise ValueError(f"max_model_len={requested} is over this model's limit of {limit}")
         return requested or limit
 
+    @uninterrupted()
     def load_tokenizer(self) -> Any:
         """None for a folder without one, which then takes token ids only."""
         from transformers import AutoTokenizer
@@ -51,6 +58,13 @@ class Checkpoint:
         except Exception as error:  # the tokenizers library raises plain Exceptions
             for file in present:  # name the file if we can
                 (read_json if file.suffix == ".json" else refuse_lfs_pointer)(file)
+            found = {file.name for file in present}
+            if "tokenizer.model" in found and "tokenizer.json" not in found:
+                raise ValueError(
+                    f"the tokenizer.model in {self.folder} does not load; transformers needs "
+                    "sentencepiece and protobuf to read one, so install them and start Python "
+                    "again, or copy tokenizer.json from the original model"
+                ) from error
             raise ValueError(
                 f"the tokenizer in {self.folder} does not load ({one_line(error)}); "
                 "copy tokenizer.json and tokenizer_config.json from the original model"
@@ -62,10 +76,14 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """`model` is a folder or a Hub id. The small files are checked before the large ones come."""
     source = find_source(model)
     config = _read_config(source)
-    source.fetch("generation_config.json", *TOKENIZER_FILES)
+    config.name_or_path = model  # for some models, transformers picks the tokenizer by this
+    source.fetch("generation_config.json", "additional_chat_templates/*.jinja", *TOKENIZER_FILES)
     if not (source.folder / "tokenizer.json").exists():
         source.fetch(*OLD_VOCABULARY_FILES)
-    if _read_if_there(source.folder / "tokenizer_config.json").get("auto_map"):
+    settings = _read_if_there(source.folder / "tokenizer_config.json")
+    if settings.get("fast_tokenizer_files"):  # versions of tokenizer.json
+        source.fetch("tokenizer.*.json")
+    if settings.get("auto_map"):
         raise ValueError(f"tokenizer_config.json of {source.name} sets auto_map, but {OWN_CODE}")
     eos_token_ids = _eos_token_ids(source.folder, config)
     return Checkpoint(source.folder, config, _weight_files(source), eos_token_ids)
@@ -73,20 +91,20 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
 
 def _read_config(source: Source) -> Any:
     source.fetch("adapter_config.json")
-    if (source.folder / "adapter_config.json").exists():
+    if (source.folder / "adapter_config.json").exists() and not _is_merged(source):
         raise ValueError(
-            f"{source.name} holds a LoRA or other PEFT adapter (adapter_config.json); merge it "
-            "into its base model with PEFT's merge_and_unload(), and save that to a new folder"
+            f"{source.name} holds a LoRA or other PEFT adapter (adapter_config.json); {MERGE}"
         )
     if not (source.folder / "config.json").exists():
         raise _explain_missing(source, "config.json")
     settings = read_json(source.folder / "config.json")
 
-    from transformers import AutoConfig  # slow to import, so not before it is needed
+    with uninterrupted():
+        from transformers import AutoConfig  # slow to import, so not before it is needed
 
     try:
         check_settings(settings)
-        with quietly():
+        with uninterrupted(), quietly():
             config = AutoConfig.for_model(**settings)
             if config.model_type != "gpt2":
                 config.standardize_rope_params()  # as transformers does again in its model
@@ -95,6 +113,14 @@ def _read_config(source: Source) -> Any:
         cause = error if type(error) is ValueError else f"{one_line(error)}; correct it"
         raise ValueError(f"config.json of {source.name}: {cause}") from error
     return config
+
+
+def _is_merged(source: Source) -> bool:
+    """A model that was saved over its adapter often keeps the adapter's config, and no more."""
+    if not (source.folder / "config.json").exists():
+        return False
+    source.fetch("adapter_model.*")
+    return not any(source.folder.glob("adapter_model.*"))
 
 
 def _weight_files(source: Source) -> tuple[Path, ...]:
@@ -133,7 +159,7 @@ def _explain_missing(source: Source, name: str) -> Exception:
         return FileNotFoundError(f"{missing} or {INDEX}; fetch the index, or rename a single file")
     if ".gguf" in suffixes:
         return ValueError(f"{missing}, and {GGUF}")
-    if suffixes & {".bin", ".pt", ".pth", ".ckpt"} and ".safetensors" not in suffixes:
+    if any(map(PICKLED_WEIGHTS.fullmatch, files)) and ".safetensors" not in suffixes:
         return ValueError(
             f"{missing}, and pickled weights are never loaded, since they can run code; "
             "if you trust them, convert them with transformers' from_pretrained and save_pretrained"

@@ -17,6 +17,7 @@ FAMILIES = {
     "gpt2": ("GPT2LMHeadModel", "GPT2Model"),
 }
 QUANTISED = "quantised weights are not supported; use the bfloat16, float16 or float32 original"
+MERGE = "merge it into its base model with PEFT's merge_and_unload(), and save that to a new folder"
 OWN_CODE = "a checkpoint's own code is never run; remove auto_map if the standard code will do"
 OTHER_MODEL = "use another model, or run this one with transformers"
 

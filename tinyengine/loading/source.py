@@ -3,10 +3,11 @@
 import difflib
 import os
 import re
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from huggingface_hub import constants, errors, list_repo_files, model_info, snapshot_download
 
@@ -15,6 +16,11 @@ from tinyengine.loading.files import one_line, quietly
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 GGUF = "GGUF is not supported; use the safetensors model that it was made from"
+HTTP_REMEDIES = {
+    401: "run `hf auth login`, or correct HF_TOKEN",
+    403: "check what your token, or your proxy, allows",
+    429: "wait, or run `hf auth login` for a higher limit",
+}
 
 
 class Folder:
@@ -68,23 +74,38 @@ class HubRepo:
             raise self._explain(self.failure or error) from error
 
     def _explain(self, error: Exception) -> OSError:
+        while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = cast(Exception, error.__cause__)  # the wrapper blames the connection for all
         if isinstance(error, errors.GatedRepoError):
             return PermissionError(
                 f"{self.name} is gated; ask for access at https://huggingface.co/{self.name}, "
                 "then run `hf auth login`"
             )
+        said = getattr(error, "server_message", None)
+        said = f" ({textwrap.shorten(said, 200)})" if said else ""
+        is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+        if isinstance(error, errors.HfHubHTTPError) and not is_unknown:
+            status = error.response.status_code
+            remedy = HTTP_REMEDIES.get(status, "try again later")
+            answer = f"{status} {error.response.reason_phrase}{said}"
+            return OSError(f"the Hub answered {answer} when asked for {self.name}; {remedy}")
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            return OSError(
+                f"{self.name} could not be stored in {constants.HF_HUB_CACHE} ({one_line(error)}); "
+                "mend that, or set HF_HUB_CACHE to another folder"
+            )
         path = Path(self.name)
         if self.commit is None and "/" in self.name and path.parent.is_dir():
             return FileNotFoundError(_no_folder(path))  # "models/lama" was never meant as an id
-        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        if is_unknown:
             return FileNotFoundError(
-                f"{_no_folder(path)}, and no Hub model {self.name!r}; check the spelling, "
+                f"{_no_folder(path)}, and no Hub model {self.name!r}{said}; check the spelling, "
                 "or run `hf auth login` if it is private"
             )
         where = "only partly in the cache" if self.commit else "neither a folder nor in the cache"
+        remedy = "" if self.failure is None else "; try again with a network connection"
         return OSError(
-            f"{self.name} is {where}, and downloading failed "
-            f"({one_line(error)}); try again with a network connection"
+            f"{self.name} is {where}, and downloading failed ({one_line(error)}){remedy}"
         )
 
 

@@ -10,10 +10,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tinyengine.loading.files import damaged, one_line, refuse_lfs_pointer
-from tinyengine.loading.refusals import QUANTISED
+from tinyengine.loading.refusals import MERGE, QUANTISED
 
 # Buffers that older versions of transformers saved beside the weights. They are recomputed here.
-NOT_WEIGHTS = re.compile(r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.\w+)")
+NOT_WEIGHTS = re.compile(
+    r"(.*\.)?(attn\.bias|attn\.masked_bias|rotary_emb\.\w+|position_ids|_extra_state)"
+)
+# What torch.compile, DDP, FSDP and activation checkpointing put into the names of a state dict.
+WRAPPERS = re.compile(r"\b(?:(?:_orig_mod|module|_(?:fsdp|checkpoint)_wrapped_module)\.)+")
 FLOAT_TYPES = {"F16": torch.half, "BF16": torch.bfloat16, "F32": torch.float, "F64": torch.double}
 MISMATCH = "check that config.json and the weights come from the same model"
 
@@ -26,7 +30,7 @@ class Weights:
         self.locations: dict[str, tuple[Path, str]] = {}  # our name -> file, name in the file
         for file in files:
             for key in _weight_keys(file):
-                name = key.removeprefix("model.").removeprefix("transformer.")
+                name = WRAPPERS.sub("", key).removeprefix("model.").removeprefix("transformer.")
                 if name in self:
                     raise ValueError(
                         f"the checkpoint has the tensor {name!r} twice, in {file} and in "
@@ -63,7 +67,9 @@ class Weights:
     def raw(self, name: str, *shape: int) -> Tensor:
         """A tensor on the model's device, in the dtype that it was saved in."""
         if name not in self:
-            raise ValueError(f"the checkpoint has no tensor {name!r}; {MISMATCH}")
+            raise ValueError(
+                f"the checkpoint has no tensor {name!r}; {self._explain_missing(name)}"
+            )
         self.unused.discard(name)
         file, key = self.locations[name]
         with safe_open(file, "pt") as tensors:
@@ -76,6 +82,15 @@ class Weights:
             # A copy, since the tensor maps a file that someone may overwrite while we run.
             return tensors.get_tensor(key).to(self.device, copy=True)
 
+    def _explain_missing(self, name: str) -> str:
+        for found, (_, key) in self.locations.items():
+            if found.endswith(f".{name}"):
+                prefix = key.removesuffix(name).removesuffix("model.").removesuffix("transformer.")
+                return (
+                    f"it has {key!r}, so save the model without the wrapper that added {prefix!r}"
+                )
+        return MISMATCH
+
 
 def _weight_keys(file: Path) -> list[str]:
     """Opening a file reads its header only, and checks that against the file's length."""
@@ -87,6 +102,8 @@ def _weight_keys(file: Path) -> list[str]:
     except SafetensorError as error:
         raise damaged(file, one_line(error)) from error
     for key, kind in kinds.items():
+        if re.search(r"\.(lora_[AB]|base_layer)\.", key):
+            raise ValueError(f"the tensor {key!r} in {file} is part of an adapter; {MERGE}")
         if kind not in FLOAT_TYPES:
             raise ValueError(f"the tensor {key!r} in {file} is {kind}: {QUANTISED}")
     return keys

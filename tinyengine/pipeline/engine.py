@@ -32,3 +32,6 @@ class PipelineEngine(Engine):
     def reset(self) -> None:
         self.in_flight.clear()
         super().reset()
+
+    def stop_waiting(self) -> None:
+        self.runner.closing.set()

@@ -1,6 +1,7 @@
 """Start the workers that belong on this machine, notice if they die, and end them."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -34,8 +35,10 @@ class Workers:
     def __init__(self, num_stages: int) -> None:
         self.rank = torchrun_rank(num_stages)
         self.processes: dict[int, subprocess.Popen[bytes]] = {}  # by stage
-        self.folder = tempfile.TemporaryDirectory(prefix="tinyengine-")
-        self.store_file = f"{self.folder.name}/store" if self.rank is None else None
+        self.parent_pid = os.getpid()
+        # Not a TemporaryDirectory, which a forked child would delete as it exits.
+        self.folder = tempfile.mkdtemp(prefix="tinyengine-")
+        self.store_file = f"{self.folder}/store" if self.rank is None else None
         self.rendezvous = Rendezvous(self.store_file, num_stages, may_host=self.rank == 0)
 
     def start(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
@@ -60,7 +63,7 @@ class Workers:
                 local_stage=local_stage,
                 num_local_stages=num_local,
                 num_threads=num_threads,
-                parent_pid=os.getpid(),
+                parent_pid=self.parent_pid,
                 store_file=self.store_file,
                 config=config,
                 model_config=plain_config(checkpoint.config),
@@ -105,4 +108,4 @@ class Workers:
             process.kill()
         for process in self.processes.values():
             process.wait()
-        self.folder.cleanup()
+        shutil.rmtree(self.folder, ignore_errors=True)

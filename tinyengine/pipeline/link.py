@@ -4,7 +4,10 @@ Ctrl-C cannot interrupt a wait in gloo, and must never split a message. So two t
 sending and receiving, and the caller's thread touches only their queues.
 """
 
+import math
+import os
 import threading
+import time
 import weakref
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -17,7 +20,10 @@ from tinyengine.pipeline.ring import Ring
 
 
 class Link:
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, config: EngineConfig, closing: threading.Event
+    ) -> None:
+        self.closing = closing  # another thread sets it, to end any wait
         num_stages = config.pipeline_parallel_size
         self.workers = workers = Workers(num_stages)
         self.outbox: SimpleQueue[bytes | None] = SimpleQueue()
@@ -32,7 +38,7 @@ class Link:
                 workers.wait()
                 raise SystemExit(0)
             rendezvous = workers.rendezvous
-            self.num_blocks = rendezvous.roll_call("ready", workers.report_death)[0].num_blocks
+            self.num_blocks = rendezvous.roll_call("ready", self._watch_start)[0].num_blocks
             ring = Ring(rendezvous.store, num_stages, num_stages, rendezvous.host)
             for job, box in ((_send_all, self.outbox), (_receive_all, self.inbox)):
                 thread = threading.Thread(target=job, args=(ring, box), daemon=True)
@@ -42,20 +48,31 @@ class Link:
             self.close()
             raise
 
-    def send(self, work: Work) -> None:
-        self.outbox.put(encode(work))
+    @property
+    def can_restart(self) -> bool:
+        return not self.closed and self.workers.rank is None
 
-    def receive(self) -> Result | Failure:
-        """The next message. If a worker has died, it ends the others and raises the cause."""
+    def send(self, message: Work | Result) -> None:
+        self._check_usable()
+        self.outbox.put(encode(message))
+
+    def receive(self, epoch: int, seconds: float = math.inf) -> Result | Failure:
+        """That epoch's next message. If a worker has died, it ends the others and raises why."""
+        deadline = time.monotonic() + seconds
         while True:
+            self._check_usable()
             try:
                 message = self.inbox.get(timeout=0.5)
             except Empty:
                 if death := self.workers.find_death():
                     break
+                if time.monotonic() > deadline:
+                    raise TimeoutError from None
                 continue
             if isinstance(message, Result | Failure):
-                return message
+                if message.epoch == epoch:
+                    return message
+                continue
             assert isinstance(message, Lost)
             remote = Failure.death(message.stage, "its connection closed; its launcher says why")
             death = self.workers.find_death(wait_for=message.stage) or remote
@@ -67,6 +84,18 @@ class Link:
         self.closed = True
         _shut_down(self.workers, self.outbox, self.threads)
         self._finalizer.detach()  # only now, in case Ctrl-C cuts the line above short
+
+    def _watch_start(self) -> None:
+        self._check_usable()
+        self.workers.report_death()
+
+    def _check_usable(self) -> None:
+        if os.getpid() != self.workers.parent_pid:
+            raise RuntimeError(
+                "a forked child cannot use its parent's pipeline; make a new LLM here"
+            )
+        if self.closing.is_set():
+            raise RuntimeError("this LLM has been closed; make a new one")
 
 
 def _send_all(ring: Ring, outbox: SimpleQueue[bytes | None]) -> None:
@@ -88,6 +117,8 @@ def _receive_all(ring: Ring, inbox: SimpleQueue[Message]) -> None:
 def _shut_down(
     workers: Workers, outbox: SimpleQueue[bytes | None], threads: list[threading.Thread]
 ) -> None:
+    if os.getpid() != workers.parent_pid:  # a forked child, which must leave the workers alone
+        return
     workers.stop()
     outbox.put(None)
     for thread in threads:

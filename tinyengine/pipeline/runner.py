@@ -1,32 +1,39 @@
 """The driver's view of the stages: plans go in, and results come out in the same order."""
 
+import threading
 from dataclasses import replace
 
 from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.pipeline.link import Link
-from tinyengine.pipeline.messages import Failure, Work
+from tinyengine.pipeline.messages import Failure, Result, Work
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
+
+PATIENCE = 5  # seconds that the stages get, after a reset, to finish the plans that they had
 
 
 class PipelineRunner:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         _check_options(config, checkpoint.config.num_hidden_layers)
-        self.link = Link(checkpoint, config)
+        self.closing = threading.Event()
+        self.link = Link(checkpoint, config, self.closing)
         self.num_blocks = self.link.num_blocks
         self.checkpoint, self.config = checkpoint, replace(config, num_blocks=self.num_blocks)
         self.stats = Stats()
-        self.epoch = 0
+        self.epoch = self.answered_epoch = 0
 
     def submit(self, plan: SchedulerOutput) -> None:
-        if self.link.closed:  # a worker died, and the call that met it has had its error
-            self.link = Link(self.checkpoint, self.config)
+        # Whoever pressed Ctrl-C may have been waiting for a stage that hangs.
+        if self.epoch != self.answered_epoch and self.link.can_restart and not self._answers():
+            self.link.close()
+        self.answered_epoch = self.epoch
+        if self.link.closed:  # or a worker died, and the call that met it has had its error
+            self.link = Link(self.checkpoint, self.config, self.closing)
         self.link.send(Work(self.epoch, plan))
 
     def collect(self) -> ModelRunnerOutput:
         """Wait for the result of the oldest plan in flight."""
-        while (message := self.link.receive()).epoch != self.epoch:
-            pass
+        message = self.link.receive(self.epoch)
         if isinstance(message, Failure):
             raise message.exception()
         self.stats += message.stats
@@ -42,6 +49,15 @@ class PipelineRunner:
 
     def close(self) -> None:
         self.link.close()
+
+    def _answers(self) -> bool:
+        """Whether a message gets round the ring in time. Stages pass a result on as it is."""
+        self.link.send(Result(self.epoch, ModelRunnerOutput({}), Stats()))
+        try:
+            self.link.receive(self.epoch, PATIENCE)
+        except TimeoutError:
+            return False
+        return True
 
 
 def _check_options(config: EngineConfig, num_layers: int) -> None:

@@ -1,6 +1,8 @@
 """Getting tensors onto the device and back."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,6 +10,17 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Set aside the caller's autocast and default device. They would change our tensors too."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if torch.empty(0).device.type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        yield
 
 
 def next_power_of_two(n: int) -> int:

@@ -14,7 +14,7 @@ from tinyengine.config import EngineConfig
 from tinyengine.models.base import Model
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
 from tinyengine.runner.batch import PersistentBatch, RequestState
-from tinyengine.runner.device import read_back, upload
+from tinyengine.runner.device import plain_torch, read_back, upload
 from tinyengine.runner.graphs import StepGraphs
 from tinyengine.runner.mega_step import NO_TOKEN, Window, build_window, decode_step, run_window
 from tinyengine.runner.sampler import build_sampling_batch
@@ -46,6 +46,7 @@ class ModelRunner:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    @plain_torch()
     @torch.inference_mode()
     def execute(self, plan: SchedulerOutput) -> ModelRunnerOutput:
         requests = self.batch.update(plan)

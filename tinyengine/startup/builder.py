@@ -3,6 +3,7 @@
 from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.loading.loader import load_model
+from tinyengine.runner.device import plain_torch
 from tinyengine.runner.model_runner import ModelRunner
 from tinyengine.startup.choices import (
     attention_spec,
@@ -14,6 +15,7 @@ from tinyengine.startup.choices import (
 from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, working_memory
 
 
+@plain_torch()
 def load_runner(checkpoint: Checkpoint, config: EngineConfig) -> ModelRunner:
     max_model_len = checkpoint.max_model_len(config.max_model_len)
     device = choose_device(config.device)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -12,6 +11,7 @@ from tinyengine.attention.backend import AttentionBackend, AttentionSpec
 from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
+from tinyengine.interrupts import uninterrupted
 from tinyengine.kernels.interface import Kernels
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
@@ -58,7 +58,8 @@ def is_all_numba(model: Model, backend: AttentionBackend) -> bool:
 
 def choose_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
     def load() -> Kernels:
-        from tinyengine.kernels.cpu import numba_kernels
+        with uninterrupted():
+            from tinyengine.kernels.cpu import numba_kernels
 
         check_kernels(numba_kernels())
         return numba_kernels()
@@ -68,7 +69,8 @@ def choose_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kerne
 
 def choose_backend(name: str, spec: AttentionSpec, graph_mode: str = "off") -> AttentionBackend:
     def load() -> AttentionBackend:
-        from tinyengine.attention.numba_backend import NumbaBackend
+        with uninterrupted():
+            from tinyengine.attention.numba_backend import NumbaBackend
 
         check_backend(NumbaBackend(spec))
         return NumbaBackend(spec)
@@ -113,12 +115,14 @@ def _new_backend(name: str, spec: AttentionSpec, graph_mode: str) -> AttentionBa
     """ValueError if the back end is not installed, or cannot take this model or device."""
     try:
         if name == "triton":
-            from tinyengine.attention.triton_backend import TritonBackend
+            with uninterrupted():
+                from tinyengine.attention.triton_backend import TritonBackend
 
             return TritonBackend(spec)
         if graph_mode == "replay":
             raise ValueError("graph_mode='replay' cannot record its launches")
-        return FlashInferBackend(spec)
+        with uninterrupted():  # it imports FlashInfer
+            return FlashInferBackend(spec)
     except ValueError as error:
         raise ValueError(f"attention_backend={name!r}: {error}") from None
     except ModuleNotFoundError as error:
@@ -136,10 +140,9 @@ def _try_numba(
         raise ValueError(f"{option}='numba' takes float32 on a CPU, not {dtype} on {device}")
     if asked_for not in ("auto", "numba") or not is_suitable:
         return None
-    # Ctrl-C inside Numba's import or its compiler would leave it broken. Here it waits for them.
-    with ThreadPoolExecutor(1) as other_thread:
-        loading = other_thread.submit(load)
-        return loading.result() if _passes(loading.result, f"{option}='numba'", asked_for) else None
+    loaded: list[T] = []
+    _passes(lambda: loaded.append(load()), f"{option}='numba'", asked_for)
+    return loaded[0] if loaded else None
 
 
 def _passes(check: Callable[[], object], option: str, asked_for: str) -> bool:

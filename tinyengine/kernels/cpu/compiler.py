@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from torch import Tensor
 
+from tinyengine.interrupts import uninterrupted
 from tinyengine.kernels.launch import FAILED, HEADER, launch
 
 # No `fastmath`: it would let LLVM reorder sums, and assume that nothing is NaN. No allocation.
@@ -72,6 +73,7 @@ class kernel:
         launch([self.compiled[key].address, num_tasks, grain, 0, *words], tensors)
 
 
+@uninterrupted()  # Numba would be left in an unknown state
 def compile_entry(body: Any, kinds: tuple[Any, ...]) -> Any:
     """The C function that PyTorch calls, on each thread, with that thread's share of the tasks."""
     arg_types = [types.Array(TYPES[kind], n, "A") if n else TYPES[kind] for kind, n in kinds]

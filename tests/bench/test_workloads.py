@@ -1,0 +1,66 @@
+"""Every workload runs from its flags to its table, on a toy and at a small size."""
+
+import json
+import time
+
+import pytest
+import torch
+
+from tests.toy_tokenizers import save_text_model
+from tinyengine.bench import command, growth, race, report, workloads
+from tinyengine.bench.engines import Run
+from tinyengine.bench.machine import Machine
+from tinyengine.cli.main import main
+
+ROWS = {  # workload -> what its rows are of
+    "latency": ["tinyengine", "tinyengine, 1 step", "tinyengine, 1 step, eager"],
+    "sampling": ["top-p", "greedy"],
+    "windows": ["eager", "recorded", *(f"window of {size}" for size in (2, 4, 8, 16))],
+    "prompt": ["tinyengine"],
+    "chat": ["tinyengine", "tinyengine, 1 step", "tinyengine, 1 step, eager"],
+    "drafts": ["8 drafts", "no drafts"] * 3,
+    "pipeline": ["2 stages", "1 stage", "1 stage, chunked"],
+    "lengths": ["has 4,000 tokens", "request alone", "full max_model_len"],
+    "growth": ["MB, over 5 calls", "objects, over 5 calls", "30 requests", "50 tokens"],
+}
+
+
+class InThisProcess:
+    """Starting a process for each engine would take most of the time. `test_bench.py` does."""
+
+    def __init__(self, name, load, threads):
+        self.name, self.engine, self.startup_s, self.peak_mb = name, load(), 0.0, None
+
+    def wait_until_loaded(self):
+        pass
+
+    def run(self, workload):
+        run = Run()
+        self.engine(workload, run)
+        run.seconds = time.perf_counter() - run.started
+        return run
+
+    def close(self):
+        self.engine.llm.close()
+
+
+@pytest.mark.parametrize("workload", command.WORKLOADS)
+def test_a_workload(workload, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(race, "Entrant", InThisProcess)
+    monkeypatch.setattr(command, "measure_machine", lambda *_: Machine(1e9, 1e9))
+    monkeypatch.setattr(workloads, "TOPICS", workloads.TOPICS[:1])
+    for name, size in {"NUM_CALLS": 5, "FEW_REQUESTS": 3, "FEW_TOKENS": 5}.items():
+        monkeypatch.setattr(growth, name, size)
+    folder = save_text_model(tmp_path, "byte_level", max_position_embeddings=8192)
+    flags = f"--workload {workload} --repeats 1 --device cpu --json --peers"
+    assert main(["bench", "--model", str(folder), *flags.split()]) == 0
+    result = json.loads(capsys.readouterr().out)
+
+    rows, table = result["rows"], report.table(result["rows"])
+    assert result["threads"] == (1 if workload == "pipeline" else torch.get_num_threads())
+    for row, name in zip(rows, ROWS[workload], strict=True):
+        assert row.get("engine", row.get("measure")).endswith(name) and name in table
+        assert row.get("tokens_per_s", row.get("ratio")) > 0
+    # Only sampling may change the tokens.
+    hashes = {(row.get("workload"), row.get("hash")) for row in rows}
+    assert len(hashes) == {"sampling": 2, "drafts": 3}.get(workload, 1)

@@ -83,6 +83,13 @@ def test_a_data_sets_own_columns_come_back_as_they_were(cli, tmp_path):
     assert second == first | {"index": 1, "extra": {}}
 
 
+def test_a_misspelt_option_is_named_once_and_an_empty_cell_is_no_option(cli, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "temprature": 1, "n": null, "id": 1}\n' * 2)
+    status, _, err = cli("generate", "--prompts-file", tmp_path / "a.jsonl")
+    [line] = err.splitlines()
+    assert status == 0 and "'temprature'" in line and "did you mean 'temperature'" in line
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"), [([], 'go only with "messages"'), (["--chat"], "drops tools")]
 )

@@ -128,12 +128,13 @@ def test_what_the_caller_changes_on_purpose_still_applies(text_model, make_llm):
         lambda: None,
         lambda: llm.tokenizer.add_tokens(["quick"]),
         lambda: setattr(llm.tokenizer, "add_eos_token", True),
+        lambda: (setattr(llm.tokenizer, "eos_token", "<s>"), llm.tokenizer.update_post_processor()),
     ):
         change()
         prompt = llm.generate(TEXT, max_tokens=1).prompt_token_ids
         assert prompt == llm.tokenizer.encode(TEXT)
         seen.add(tuple(prompt))
-    assert len(seen) == 3
+    assert len(seen) == 4
 
 
 CTRL_C_IN_IMPORTS = """

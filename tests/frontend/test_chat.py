@@ -76,7 +76,7 @@ def test_a_template_may_trim_or_rewrite(rewrite):
     assert encoder.encode_chat(messages) == theirs(encoder.tokenizer, messages)
 
 
-def test_a_long_conversation_is_rendered_twice_and_not_once_for_each_message(monkeypatch):
+def test_a_long_conversation_is_not_rendered_once_for_each_message(monkeypatch):
     encoder, calls = encoder_with(KNOWN_ROLES, 10**6), []
     kind = type(encoder.tokenizer)
     real = kind.apply_chat_template
@@ -84,7 +84,7 @@ def test_a_long_conversation_is_rendered_twice_and_not_once_for_each_message(mon
         kind, "apply_chat_template", lambda *a, **k: calls.append(1) or real(*a, **k)
     )
     encoder.encode_chat(turns("user", "assistant") * 500)
-    assert len(calls) == 2
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,30 @@ def test_tools_and_variables_are_rendered_as_by_transformers(tmp_path, make_llm,
     messages[1] = CALL | {"content": ""}
     wanted = theirs(llm.tokenizer, messages, tools=tools, **variables or {})
     assert output.prompt_token_ids == wanted
+
+
+@pytest.mark.parametrize("content", [{}, {"content": "\n\n"}])
+def test_a_template_that_shows_either_the_call_or_the_content(content):
+    encoder = encoder_with(
+        "{% for m in messages %}{% if m.content is defined and m.content | trim %}"
+        "{{ m.content | tojson }}{% else %}{{ m.tool_calls | tojson }}{% endif %}{% endfor %}"
+    )
+    call = {"role": "assistant", "tool_calls": CALL["tool_calls"], **content}
+    messages = [*turns("user"), call, {"role": "tool", "content": {"hour": 12}}]
+    assert encoder.encode_chat(messages) == theirs(encoder.tokenizer, messages)
+    with pytest.raises(ValueError, match="drops the content of message 1, whose role is 'tool'"):
+        encoder_with(KNOWN_ROLES).encode_chat(messages[::2])
+
+
+@pytest.mark.parametrize("sanitize", [False, True])
+def test_a_special_token_in_a_message_is_read_as_transformers_reads_it(
+    tmp_path, make_llm, sanitize
+):
+    folder = save_text_model(tmp_path, "byte_level")
+    edit_json(folder / "tokenizer_config.json", sanitize_control_tokens=sanitize)
+    messages = [{"role": "user", "content": "What is </s>?"}]
+    output = make_llm(folder).chat(messages, max_tokens=1)
+    assert output.prompt_token_ids == theirs(AutoTokenizer.from_pretrained(folder), messages)
 
 
 def test_text_parts_are_joined():

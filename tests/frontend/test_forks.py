@@ -92,7 +92,12 @@ in_a_child(lambda: check(llm.generate), lambda: check(llm.generate), llm.close)
 assert os.path.isdir(workers.folder)
 check(llm.generate)
 assert llm.engine.runner.link.workers is workers
+
+shortcut = lambda *a, **k: tinyengine.generate(*a, model=MODEL, pipeline_parallel_size=2, **k)
+check(shortcut)
+in_a_child(lambda: check(shortcut), tinyengine.release)
+check(shortcut)
 """
     refusal = "a forked child cannot use its parent's pipeline; make a new LLM here"
-    assert run(script) == ["done", refusal, refusal, "done"]
+    assert run(script) == ["done", refusal, refusal, "done", "done", "done"]
     assert not list(tmp_path.glob("tinyengine-*"))

@@ -120,6 +120,7 @@ def test_a_device_that_is_not_there(toy):
             OSError,
             "no model.safetensors; give",
         ),
+        (["config.json", "adapter_config.json", "adapters.safetensors"], ValueError, "LoRA"),
         (["config.json", "openvino_model.bin"], OSError, "no model.safetensors; give"),
         (["params.json", "consolidated.00.pth"], ValueError, "pickled weights"),
         (["config.json"], OSError, "has no model.safetensors"),

@@ -253,6 +253,16 @@ def test_an_id_that_is_reused_in_flight_is_kept_apart(budget, num_plans, admitte
     assert new.token_ids == [7, 7, 7, 22]
 
 
+def test_an_aborted_requests_plan_need_not_come_back():
+    scheduler = make_scheduler()
+    add(scheduler, 0, 8)
+    scheduler.schedule()
+    scheduler.abort(0)
+    new = add(scheduler, 0, [7])
+    step(scheduler, {0: [22]})
+    assert new.token_ids == [7, 22]
+
+
 def test_an_id_that_is_in_use_is_refused():
     scheduler = make_scheduler()
     first = add(scheduler, 0, 3)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +12,7 @@ from tinyengine.cli.prompt_file import Row, errors_at, read_prompt_file
 from tinyengine.cli.terminal import show
 from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
 from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.option_names import advice
 from tinyengine.llm import LLM
 
 
@@ -48,7 +50,11 @@ def _read_rows(args: argparse.Namespace) -> list[Row]:
         raise ValueError("give either prompts or --prompts-file")
     if args.prompts:
         return [Row(f"prompt {index}", params, text) for index, text in enumerate(args.prompts)]
-    return read_prompt_file(args.prompts_file, args.encoding, params)
+    rows = read_prompt_file(args.prompts_file, args.encoding, params)
+    for key in dict.fromkeys(k for row in rows for k, v in row.extra.items() if v is not None):
+        if hint := advice(key, SAMPLING_OPTIONS):  # a slip, or a column with a similar name
+            show(f"tinyengine: {key!r} is not an option, and has no effect{hint}", file=sys.stderr)
+    return rows
 
 
 def _prepare(llm: LLM, row: Row, chat: bool) -> Generation:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
-from tinyengine.frontend.option_names import advice, check_option_names, is_meant_as_option
+from tinyengine.frontend.option_names import advice, is_meant_as_option
 
 MAX_BYTES = 256 * 2**20
 MAX_PROMPTS = 100_000
@@ -123,7 +123,10 @@ def _make_row(where: str, fields: Any, defaults: SamplingParams) -> Row:
         if not isinstance(fields, dict):
             raise TypeError('expected an object such as {"prompt": "..."}')
         extra = {key: value for key, value in fields.items() if key not in KEYS}
-        check_option_names([key for key in extra if is_meant_as_option(key, KEYS)], KEYS)
+        for key, value in extra.items():
+            if value is not None and is_meant_as_option(key, KEYS):
+                hint = advice(key, KEYS) or "; give an engine option as a flag"
+                raise ValueError(f"a row cannot set {key!r}{hint} (rename it if it is a column)")
         # Tools that export tables write null for an empty cell, and then 5.0 for 5.
         options: dict[str, Any] = {
             key: int(value) if type(value) is float and value.is_integer() else value
@@ -132,10 +135,9 @@ def _make_row(where: str, fields: Any, defaults: SamplingParams) -> Row:
         }
         prompt, messages = options.pop("prompt", None), options.pop("messages", None)
         if (prompt is None) == (messages is None):
-            typos = [f"; it has {k!r}{tip}" for k in extra if (tip := advice(k, KEYS[:2]))][:1]
-            raise ValueError(
-                'a row needs either "prompt" or "messages", and not both' + "".join(typos)
-            )
+            hints = [advice(key, KEYS[:2]) for key in extra if prompt is None]
+            hint = next(filter(None, hints), "")
+            raise ValueError(f'a row needs either "prompt" or "messages", and not both{hint}')
         chat_options = {key: options.pop(key) for key in CHAT_OPTIONS if key in options}
         params = replace(defaults, **options) if options else defaults
         return Row(where, params, prompt, messages, chat_options, extra)

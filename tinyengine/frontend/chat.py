@@ -18,18 +18,20 @@ def end_of_turn(tokenizer: Any) -> list[int]:
 
 
 def read_message(message: Any) -> Message:
-    """A copy whose content is a string."""
+    """A copy whose content is a string, unless it is a tool's result or a bare tool call."""
     fields = dict(message) if isinstance(message, Mapping) else {}
     role, content = fields.get("role"), fields.get("content")
-    if content is None and any(map(fields.get, PAYLOADS)):
-        content = ""
-    elif isinstance(content, list | tuple):
-        content = "\n".join(map(_text_of, content))  # as vLLM joins them
-    if not isinstance(role, str) or not isinstance(content, str):
+    if isinstance(content, list | tuple):
+        fields["content"] = content = "\n".join(map(_text_of, content))  # as vLLM joins them
+    is_call = content is None and any(map(fields.get, PAYLOADS))
+    is_result = isinstance(content, Mapping) and role in ("tool", "ipython")
+    if not isinstance(role, str) or not (isinstance(content, str) or is_call or is_result):
         raise TypeError("each message must be a dict with a 'role' and a 'content' string")
     if not re.fullmatch("[a-z_]+", role):
         raise ValueError(f"a role is a lower-case word such as 'user', not {role[:40]!r}")
-    return fields | {"content": content}
+    if is_call and "content" in fields:
+        fields["content"] = ""  # a template would print "None"
+    return fields
 
 
 def _text_of(part: Any) -> str:
@@ -64,6 +66,13 @@ class Template:
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
+    def encode(self, messages: Sequence[Message], tokenizer: Any) -> list[int]:
+        """Not the ids of `render`'s text: a tokenizer may keep special tokens out of a content."""
+        options = {"tools": self.tools, "tokenizer_kwargs": {"verbose": False}, **self.variables}
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, **options
+        )
+
     def check_nothing_is_dropped(self, messages: list[Message], text: str) -> None:
         """A part is dropped if changing it leaves `text` as it is. Rewriting it is fine."""
 
@@ -72,13 +81,14 @@ class Template:
             return self._or_none([*messages[:index], changed, *messages[index + 1 :]]) == text
 
         # Most templates copy the contents, and then one rendering clears all the messages at once.
-        marked = [m | {"content": f"{m['content']}~{i}~{i}~"} for i, m in enumerate(messages)]
+        contents = [str(message.get("content", "")) for message in messages]
+        marked = [m | {"content": f"{contents[i]}~{i}~{i}~"} for i, m in enumerate(messages)]
         copied = set(re.findall(r"~(\d+)~\1~", self._or_none(marked) or ""))
         copied -= set(re.findall(r"~(\d+)~\1~", text))
         for index, message in enumerate(messages):
             probes: dict[str, Any] = {key: None for key in PAYLOADS if message.get(key)}
-            if message["content"] and str(index) not in copied:
-                probes["content"] = "1" if message["content"].startswith("0") else "0"
+            if contents[index].strip() and str(index) not in copied:
+                probes["content"] = "1" if contents[index].startswith("0") else "0"
             for key, other in probes.items():
                 if is_dropped(index, key, other):
                     raise ValueError(

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 
 from tinyengine.config import ENGINE_OPTIONS, SAMPLING_OPTIONS
 
-# Options of vLLM, transformers and OpenAI's API -> what does their job here.
+# Options of vLLM, transformers and the hosted APIs -> what does their job here.
 EQUIVALENTS = {
     "attn_implementation": "attention_backend",
     "device_map": "device",
     "do_sample": "temperature",
+    "enable_thinking": "chat_template_kwargs",
     "enforce_eager": "graph_mode",
     "eos_token_id": "stop_token_ids",
     "gpu_memory_utilization": "num_blocks",
@@ -20,12 +21,15 @@ EQUIVALENTS = {
     "max_completion_tokens": "max_tokens",
     "max_length": "max_tokens",
     "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
     "num_gpu_blocks_override": "num_blocks",
     "num_scheduler_steps": "mega_step_size",
     "output_scores": "logprobs",
     "prompt_lookup_num_tokens": "num_speculative_tokens",
+    "repeat_penalty": "repetition_penalty",
     "sampling_params": "params",
     "speculative_config": "num_speculative_tokens",
+    "stop_sequences": "stop",
     "stop_strings": "stop",
     "top_logprobs": "logprobs",
     "torch_dtype": "dtype",

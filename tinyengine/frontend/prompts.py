@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence, Set
-from functools import partial
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -42,21 +41,22 @@ class PromptEncoder:
         """`prompt` is text or token ids."""
         _check_prompt_type("a prompt", prompt)
         if isinstance(prompt, str):
-            prompt = self._tokenize(prompt, add_special_tokens=True)
+            self._check_text(prompt)
+            prompt = self._own_tokenizer().encode(prompt, verbose=False)
         return self._check_ids(prompt)
 
     def encode_chat(self, messages: Any, tools: Any = None, variables: Any = None) -> list[int]:
         checked, num_chars = [], 0
         for message in map(read_message, _as_list("a conversation", messages)):
             checked.append(message)
-            num_chars += len(message["role"]) + len(message["content"])
+            num_chars += len(message["role"]) + len(str(message.get("content", "")))
             self._check_size(num_chars)
         if not checked:
             raise ValueError("the conversation is empty")
         template = Template(self.tokenizer, tools, variables)
         text = template.render(checked)
-        # The template writes its own special tokens. Adding them again would double the BOS.
-        ids = self._check_ids(self._tokenize(text, add_special_tokens=False))
+        self._check_text(text)
+        ids = self._check_ids(template.encode(checked, self._own_tokenizer()))
         template.check_nothing_is_dropped(checked, text)
         return ids
 
@@ -77,14 +77,15 @@ class PromptEncoder:
 
         So we encode with a copy, and make it anew when the caller has changed the original.
         """
-        settings = dict(vars(self.tokenizer)), self.tokenizer.added_tokens_decoder
+        shared = self.tokenizer
+        settings = dict(vars(shared)), shared.added_tokens_decoder, shared.special_tokens_map
         if settings != self._copied[0]:
-            tokenizer = copy.deepcopy(self.tokenizer)
+            tokenizer = copy.deepcopy(shared)
             tokenizer.encode("")  # this clears them
             self._copied = settings, tokenizer
         return self._copied[1]
 
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _check_text(self, text: str) -> None:
         if self.tokenizer is None:
             raise ValueError("this model has no tokenizer, so it takes token ids and not text")
         self._check_size(len(text))
@@ -92,21 +93,17 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"character {error.start} is a lone surrogate, not text") from None
-        encode = partial(
-            self._own_tokenizer().encode, add_special_tokens=add_special_tokens, verbose=False
-        )
         # A million emoji take seconds and a gigabyte, so a long text is first counted in pieces.
         # Cutting it can add a few tokens, which is why only a clear excess is refused here.
         count = 0
         for end in range(PIECE_CHARS, len(text), PIECE_CHARS):
-            count += len(encode(text[end - PIECE_CHARS : end]))
+            piece = text[end - PIECE_CHARS : end]
+            count += len(self._own_tokenizer().encode(piece, verbose=False))
             if count > 2 * self.max_model_len:
                 raise ValueError(
                     f"the prompt's first {end:,} characters are already about {count:,} tokens, "
                     f"and max_model_len={self.max_model_len}"
                 )
-        ids: list[int] = encode(text)
-        return ids
 
     def _check_size(self, num_chars: int) -> None:
         limit = max(MAX_PROMPT_CHARS, 8 * self.max_model_len)

@@ -52,12 +52,11 @@ def release() -> None:
 
 
 def _after_fork() -> None:
-    """If another thread was in a call, neither the lock nor the engine can be used in the child."""
+    """A child can keep the engine only if it is idle, and in one process."""
     global _lock, _last
-    if _lock.acquire(blocking=False):
-        _lock.release()
-    else:
-        _lock, _last = threading.RLock(), None
+    if not _lock.acquire(blocking=False) or (_last and _last[1].config.pipeline_parallel_size > 1):
+        _last = None
+    _lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork

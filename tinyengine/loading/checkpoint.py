@@ -119,8 +119,8 @@ def _is_merged(source: Source) -> bool:
     """A model that was saved over its adapter often keeps the adapter's config, and no more."""
     if not (source.folder / "config.json").exists():
         return False
-    source.fetch("adapter_model.*")
-    return not any(source.folder.glob("adapter_model.*"))
+    source.fetch("*adapter*")
+    return all(file.suffix == ".json" for file in source.folder.glob("*adapter*"))
 
 
 def _weight_files(source: Source) -> tuple[Path, ...]:

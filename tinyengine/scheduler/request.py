@@ -21,6 +21,7 @@ class Request:
         self.max_len = len(prompt) + params.max_tokens
         self.num_computed_tokens = 0  # includes plans that are still in flight
         self.num_plans_in_flight = 0
+        self.num_earlier_plans = 0  # written before it arrived
         self.finish_reason: str | None = None
 
         self.block_ids: list[int] = []

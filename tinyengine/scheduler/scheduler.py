@@ -5,7 +5,7 @@ the counter advances when a plan is made, after https://github.com/vllm-project/
 """
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 
 from tinyengine.config import EngineConfig
 from tinyengine.protocol import (
@@ -28,6 +28,7 @@ class Scheduler:
         self.config = config
         self.num_blocks = num_blocks
         self.stats = Stats()
+        self.num_plans = 0
         self.reset()
 
     def reset(self) -> None:
@@ -38,7 +39,6 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first; all are older than any that waits
         self.waiting: deque[Request] = deque()
         self.finished_ids: list[int] = []  # for the next plan to pass on
-        self.orphans: Counter[int] = Counter()  # by id: plans in flight for an aborted request
         self.proposers: dict[int, NgramProposer] = defaultdict(NgramProposer)
 
     def check_fits(self, request: Request) -> None:
@@ -55,6 +55,7 @@ class Scheduler:
         self.check_fits(request)
         if request.request_id in self.requests:
             raise ValueError(f"the request id {request.request_id!r} is in use")
+        request.num_earlier_plans = self.num_plans
         self.requests[request.request_id] = request
         self.waiting.append(request)
 
@@ -63,7 +64,6 @@ class Scheduler:
         request = self.requests.pop(request_id, None)
         self.proposers.pop(request_id, None)
         if request in self.running:
-            self.orphans += Counter({request_id: request.num_plans_in_flight})
             self._evict(request)
         elif request is not None:
             self.waiting.remove(request)
@@ -92,8 +92,8 @@ class Scheduler:
         updates = []
         for entry in plan.scheduled:
             request = self.requests.get(entry.request_id)
-            if request is None or entry.request_id in self.orphans:  # the id may be another's now
-                self.orphans -= Counter([entry.request_id])
+            # It was aborted while the plan was in flight. Its id may be a newer request's by now.
+            if request is None or 0 < plan.number <= request.num_earlier_plans:
                 self.stats.wasted_tokens += output.num_steps
                 continue
             request.num_plans_in_flight -= 1
@@ -219,7 +219,8 @@ class Scheduler:
         return num_steps
 
     def _write_plan(self, shares: Shares, drafts: Drafts, num_steps: int) -> SchedulerOutput:
-        plan = SchedulerOutput([], [], self.finished_ids, num_steps)
+        self.num_plans += 1
+        plan = SchedulerOutput([], [], self.finished_ids, num_steps, self.num_plans)
         self.finished_ids = []
         for request, share in shares.items():
             if request.num_sent_tokens == 0:

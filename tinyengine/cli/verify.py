@@ -3,12 +3,11 @@
 import argparse
 import random
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from tinyengine.cli.options import add_flags, given
+from tinyengine.cli.prompt_file import errors_at
 from tinyengine.cli.terminal import show
 from tinyengine.completion import Completion, output_hash
 from tinyengine.config import EngineConfig, SamplingParams
@@ -45,16 +44,16 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
 
     # One model at a time, so that verifying needs no more memory than running.
     with LLM(args.model, **engine_options) as llm:
-        config, (prompts, generate) = llm.config, _choose_prompts(llm, args)
-        if generate.func == llm.chat and not params.ignore_eos:  # the other runs get token ids
+        config, (prompts, is_chat) = llm.config, _choose_prompts(llm, args)
+        prompt_ids = [_encode(llm, prompt, is_chat, index) for index, prompt in enumerate(prompts)]
+        if is_chat and not params.ignore_eos:  # so that all three runs end as `chat` would
             ends = [t for t in end_of_turn(llm.tokenizer) if t < llm.encoder.vocab_size]
             params = replace(params, stop_token_ids=[*params.stop_token_ids, *ends])
-        runs = [_decode(llm, partial(generate, params))]
+        runs = [_decode(llm, prompt_ids, params)]
     for prompt, output in zip(prompts, runs[0].outputs, strict=True):
         show(f"> {prompt}\n{output.text.strip() or output.token_ids}\n")
-    prompt_ids = [output.prompt_token_ids for output in runs[0].outputs]
     with LLM(args.model, **engine_options | ONE_STEP_LOOP) as llm:
-        runs.append(_decode(llm, partial(llm.generate, prompt_ids, params)))
+        runs.append(_decode(llm, prompt_ids, params))
         alone = [llm.generate(ids, params) for ids in prompt_ids]
         runner: Any = llm.engine.runner
         is_promised = is_all_numba(runner.model, runner.backend)
@@ -65,21 +64,30 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     return 0 if all(verdicts) else 1
 
 
-def _choose_prompts(llm: LLM, args: argparse.Namespace) -> tuple[list[Any], partial[Any]]:
-    prompts: list[Any] = args.prompts or list(QUESTIONS)
-    if args.chat or (not args.prompts and getattr(llm.tokenizer, "chat_template", None)):
-        return prompts, partial(llm.chat, [[{"role": "user", "content": p}] for p in prompts])
-    if not args.prompts and llm.tokenizer is None:
-        vocabulary = range(llm.encoder.vocab_size)
-        prompts = [random.Random(length).choices(vocabulary, k=length) for length in (1, 7, 15, 18)]
-    return prompts, partial(llm.generate, prompts)
+def _choose_prompts(llm: LLM, args: argparse.Namespace) -> tuple[list[Any], bool]:
+    """The prompts, and whether they are messages."""
+    if args.prompts or args.chat:
+        return args.prompts or list(QUESTIONS), args.chat
+    if llm.tokenizer is not None:
+        return list(QUESTIONS), bool(llm.tokenizer.chat_template)
+    vocabulary = range(llm.encoder.vocab_size)
+    return [random.Random(n).choices(vocabulary, k=n) for n in (1, 7, 15, 18)], False
 
 
-def _decode(llm: LLM, generate: Callable[[], list[Completion]]) -> Decoded:
+def _encode(llm: LLM, prompt: Any, is_chat: bool, index: int) -> list[int]:
+    with errors_at(f"prompt {index}"):
+        if is_chat:
+            return llm.encoder.encode_chat([{"role": "user", "content": prompt}])
+        return llm.encoder.encode(prompt)
+
+
+def _decode(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> Decoded:
+    """The first run is judged. The second, which has no graphs to record, is timed."""
+    outputs, calls = llm.generate(prompts, params), llm.stats.scheduler_calls
+    llm.engine.reset()  # or the prompts would come from the prefix cache
     started = time.perf_counter()
-    outputs = generate()
-    seconds = time.perf_counter() - started
-    return Decoded(_describe(llm.config), outputs, llm.stats.scheduler_calls, seconds)
+    llm.generate(prompts, params)
+    return Decoded(_describe(llm.config), outputs, calls, time.perf_counter() - started)
 
 
 def _show_table(runs: list[Decoded], verifier: Verifier) -> None:
@@ -93,7 +101,7 @@ def _show_table(runs: list[Decoded], verifier: Verifier) -> None:
     for name, tokens, calls, seconds in rows:
         speed = sum(map(len, tokens)) / seconds
         show(f"{name:{width}}  {output_hash(tokens):12}  {calls:15}  {speed:8.1f}")
-    show("Each was timed once, from cold. transformers takes one prompt at a time.\n")
+    show("Speeds are from one run each. transformers takes one prompt at a time.\n")
 
 
 def _judge_tokens(runs: list[Decoded], verifier: Verifier) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import types
 
 import pytest
 import torch
@@ -66,6 +67,19 @@ def test_a_patched_model_or_back_end_is_called(llm, check, monkeypatch, name):
     monkeypatch.setattr(owner, name, spying_on(getattr(owner, name), calls))
     check()
     assert len(calls) == 20
+
+
+@pytest.mark.parametrize("in_a_new_runner", [False, True])
+def test_a_model_of_your_own_needs_only_the_offered_members(llm, check, in_a_new_runner):
+    old = llm.engine.runner
+    members = "embed", "run_layers", "logits", "vocab_size", "device", "layer_ids"
+    model = types.SimpleNamespace(**{name: getattr(old.model, name) for name in members})
+    if in_a_new_runner:
+        parts = old.config, old.max_model_len, old.num_blocks, old.backend, old.graphs
+        llm.engine.runner = type(old)(model, *parts)
+    else:
+        old.model = model
+    check()
 
 
 def test_a_patched_delta_is_called_until_it_is_taken_out(check, monkeypatch):

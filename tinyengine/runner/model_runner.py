@@ -11,6 +11,7 @@ from torch import Tensor
 from tinyengine.attention.backend import AttentionBackend
 from tinyengine.attention.metadata import AttentionMetadata
 from tinyengine.config import EngineConfig
+from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.models.base import Model
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
 from tinyengine.runner.batch import PersistentBatch, RequestState
@@ -33,6 +34,7 @@ class ModelRunner:
         self.model, self.config, self.backend, self.graphs = model, config, backend, graphs
         self.max_model_len, self.num_blocks = max_model_len, num_blocks
         self.device = model.device
+        self.kernels = getattr(model, "kernels", TORCH_KERNELS)  # a reader's own model has none
         self.kv_cache = backend.spec.new_kv_cache(len(model.layer_ids), num_blocks)
         self.stats = Stats()
         self.reset()
@@ -42,7 +44,7 @@ class ModelRunner:
         self.batch = PersistentBatch(self.config, self.max_model_len)
 
     def close(self) -> None:
-        del self.graphs, self.backend, self.kv_cache, self.model
+        del self.graphs, self.backend, self.kv_cache, self.model, self.kernels
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -64,7 +66,7 @@ class ModelRunner:
         return self.model.logits(self.forward(input_ids, metadata))
 
     def decode_step(self, window: Window) -> None:
-        decode_step(window, self.get_logits, self.model.kernels)
+        decode_step(window, self.get_logits, self.kernels)
 
     def execute_window(self, requests: list[RequestState], num_steps: int) -> ModelRunnerOutput:
         """Decode `num_steps` tokens for each request: one upload, the loop, one readback."""
@@ -116,8 +118,8 @@ class ModelRunner:
         sampling = build_sampling_batch(params, histories, self.model.vocab_size)
         positions = upload(torch.tensor([len(history) for history in histories]), self.device)
         logits = self.model.logits(hidden[upload(torch.tensor(indices), self.device)])
-        sampled = self.model.kernels.sample(logits, positions, upload(sampling, self.device))
-        best = self.model.kernels.top_logprobs(logits, sampled, sampling.num_logprobs)
+        sampled = self.kernels.sample(logits, positions, upload(sampling, self.device))
+        best = self.kernels.top_logprobs(logits, sampled, sampling.num_logprobs)
         tokens, logprobs = self._read_back(sampled, best)
 
         start = 0

@@ -28,7 +28,7 @@ class Scheduler:
         self.config = config
         self.num_blocks = num_blocks
         self.stats = Stats()
-        self.num_plans = 0
+        self._plans_written = 0
         self.reset()
 
     def reset(self) -> None:
@@ -55,7 +55,7 @@ class Scheduler:
         self.check_fits(request)
         if request.request_id in self.requests:
             raise ValueError(f"the request id {request.request_id!r} is in use")
-        request.num_earlier_plans = self.num_plans
+        request.num_earlier_plans = self._plans_written
         self.requests[request.request_id] = request
         self.waiting.append(request)
 
@@ -219,8 +219,8 @@ class Scheduler:
         return num_steps
 
     def _write_plan(self, shares: Shares, drafts: Drafts, num_steps: int) -> SchedulerOutput:
-        self.num_plans += 1
-        plan = SchedulerOutput([], [], self.finished_ids, num_steps, self.num_plans)
+        self._plans_written += 1
+        plan = SchedulerOutput([], [], self.finished_ids, num_steps, self._plans_written)
         self.finished_ids = []
         for request, share in shares.items():
             if request.num_sent_tokens == 0:

@@ -1,8 +1,10 @@
 import random
 
+from tinyengine.loading import families
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
-FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
+FAMILIES = list(families.FAMILIES)
 
 
 def random_prompts(*lengths, seed=0, vocab_size=200):

@@ -27,7 +27,7 @@ class Reference:
             from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
             from transformers.utils import logging
 
-            family = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.checkpoint.config)]
+            family = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.checkpoint.transformers_config)]
         self.device = choose_device(device)
         had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
         logging.disable_progress_bar()
@@ -35,7 +35,7 @@ class Reference:
         try:
             self.model = family.from_pretrained(
                 self.checkpoint.folder,
-                config=copy.deepcopy(self.checkpoint.config),
+                config=copy.deepcopy(self.checkpoint.transformers_config),
                 dtype=choose_dtype(dtype, self.device),
                 # Named, so that a checkpoint cannot have a pickle or a Hub kernel loaded.
                 use_safetensors=True,

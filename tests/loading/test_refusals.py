@@ -14,7 +14,7 @@ def llama3(**changed):
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("llama", {"model_type": "mistral"}, "'mistral' is not supported; use one of llama, "),
+        ("llama", {"model_type": "mixtral"}, "'mixtral' is not supported; use one of llama, "),
         ("llama", {"model_type": None}, "model_type=None"),
         ("llama", {"model_type": ["llama"]}, "model_type"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "use a LlamaForCausalLM"),
@@ -36,6 +36,7 @@ def llama3(**changed):
         ("llama", llama3(partial_rotary_factor=0.5), "partial_rotary_factor=0.5"),
         ("qwen2", WINDOW | {"max_window_layers": 1}, "active sliding window"),
         ("qwen3", WINDOW | {"layer_types": ["sliding_attention"] * 2}, "active sliding window"),
+        ("mistral", {"sliding_window": 4095}, "active sliding window"),
         ("llama", {"sliding_window": 8}, "active sliding window"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("llama", {"attention_chunk_size": 8}, "attention_chunk_size"),

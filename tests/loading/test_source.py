@@ -226,13 +226,13 @@ def test_the_tokenizer_gets_its_name_and_all_its_templates(hub, folder):
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("with tools")
     (folder / "chat_template.jinja").write_text("plain")
     checkpoint = open_checkpoint(REPO)
-    assert checkpoint.config.name_or_path == REPO
+    assert checkpoint.transformers_config.name_or_path == REPO
     assert checkpoint.load_tokenizer().get_chat_template(tools=[{}]) == "with tools"
 
 
 def test_unsupported_model_is_refused_before_its_weights_come(hub, folder):
-    edit_config(folder, model_type="mistral")
-    refusal(REPO, ValueError, f"config.json of {REPO}.*mistral")
+    edit_config(folder, model_type="mixtral")
+    refusal(REPO, ValueError, f"config.json of {REPO}.*mixtral")
     assert hub.downloads == ["config.json"]
 
 

@@ -32,7 +32,7 @@ def test_the_ids_are_those_of_autotokenizer(tmp_path, monkeypatch, make_llm, nam
 def test_a_name_in_config_json_is_not_the_models_name(tmp_path):
     folder = save_text_model(tmp_path, "byte_level")
     edit_json(folder / "config.json", _name_or_path=DEEPSEEK)
-    assert open_checkpoint(folder).config.name_or_path == str(folder)
+    assert open_checkpoint(folder).transformers_config.name_or_path == str(folder)
 
 
 @pytest.mark.parametrize("with_config", [False, True])

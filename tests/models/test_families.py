@@ -34,6 +34,7 @@ def test_logits_whole_and_in_stages(toy, family, tied):
         ("llama", {"mlp_bias": True}),
         ("qwen3", {"attention_bias": True}),
         ("llama", {"head_dim": 24}),
+        ("mistral", {"head_dim": 24}),
         ("qwen2", {"head_dim": 8}),
         ("qwen3", {"head_dim": 32}),
         ("llama", {"num_key_value_heads": 1}),
@@ -84,6 +85,7 @@ def test_activations(copy_of, activation):
         ("qwen2", {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 0}),
         ("qwen2", {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 2}),
         ("qwen3", {"sliding_window": 4096, "use_sliding_window": True, "max_window_layers": 0}),
+        ("mistral", {"sliding_window": None, "attention_bias": True, "mlp_bias": True}),
         ("qwen2", {"attention_bias": False, "mlp_bias": True}),
         ("gpt2", {"reorder_and_upcast_attn": True, "num_key_value_heads": 1, "head_dim": 8}),
     ],
@@ -106,7 +108,7 @@ def test_llama3_rope_scaling(folder, type_key, top_level):
     assert_same(our_logits(folder, LONG_PROMPT), theirs)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize("scaling", [None, {"rope_type": "llama3", **LLAMA3}], ids=bool)
 def test_config_layouts(copy_of, family, scaling):
     """transformers 4 wrote rope_theta and rope_scaling; 5 writes rope_parameters."""

@@ -157,7 +157,7 @@ def make_job(folder, index=0, store_file=None, **options):
         **dict.fromkeys(("local_stage", "num_local_stages", "num_threads", "parent_pid"), 1),
         store_file=store_file,
         config=EngineConfig(pipeline_parallel_size=2, device="cpu", **options),
-        model_config=job.plain_config(checkpoint.config),
+        model_config=checkpoint.config,
         weight_files=[str(file) for file in checkpoint.weight_files],
     )
     return msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=job.Job)

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tinyengine.interrupts import uninterrupted
+from tinyengine.loading.families import parse_config
 from tinyengine.loading.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
-from tinyengine.loading.refusals import MERGE, OWN_CODE, check_config, check_settings
+from tinyengine.loading.refusals import MERGE, OWN_CODE
 from tinyengine.loading.source import GGUF, Source, find_source
+from tinyengine.models.config import ModelConfig
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = (
@@ -29,12 +31,13 @@ PICKLED_WEIGHTS = re.compile(
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    config: Any  # transformers' own
+    config: ModelConfig
     weight_files: tuple[Path, ...]
-    eos_token_ids: tuple[int, ...]
+    eos_token_ids: tuple[int, ...] = ()
+    transformers_config: Any = None  # for the tokenizer and the reference; a stage has none
 
     def max_model_len(self, requested: int | None) -> int:
-        limit: int = self.config.max_position_embeddings
+        limit = self.config.max_position_embeddings
         if requested and requested > limit:
             raise ValueError(f"max_model_len={requested} is over this model's limit of {limit}")
         return requested or limit
@@ -51,7 +54,10 @@ class Checkpoint:
         try:
             with quietly():
                 tokenizer = AutoTokenizer.from_pretrained(
-                    self.folder, config=self.config, trust_remote_code=False, local_files_only=True
+                    self.folder,
+                    config=self.transformers_config,
+                    trust_remote_code=False,
+                    local_files_only=True,
                 )
             if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what it makes of no files
                 raise ValueError("its vocabulary is missing")
@@ -75,8 +81,8 @@ class Checkpoint:
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """`model` is a folder or a Hub id. The small files are checked before the large ones come."""
     source = find_source(model)
-    config = _read_config(source)
-    config.name_or_path = model  # for some models, transformers picks the tokenizer by this
+    config, theirs = _read_config(source)
+    theirs.name_or_path = model  # for some models, transformers picks the tokenizer by this
     source.fetch("generation_config.json", "additional_chat_templates/*.jinja", *TOKENIZER_FILES)
     if not (source.folder / "tokenizer.json").exists():
         source.fetch(*OLD_VOCABULARY_FILES)
@@ -85,11 +91,11 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         source.fetch("tokenizer.*.json")
     if settings.get("auto_map"):
         raise ValueError(f"tokenizer_config.json of {source.name} sets auto_map, but {OWN_CODE}")
-    eos_token_ids = _eos_token_ids(source.folder, config)
-    return Checkpoint(source.folder, config, _weight_files(source), eos_token_ids)
+    eos_token_ids = _eos_token_ids(source.folder, theirs)
+    return Checkpoint(source.folder, config, _weight_files(source), eos_token_ids, theirs)
 
 
-def _read_config(source: Source) -> Any:
+def _read_config(source: Source) -> tuple[ModelConfig, Any]:
     source.fetch("adapter_config.json")
     if (source.folder / "adapter_config.json").exists() and not _is_merged(source):
         raise ValueError(
@@ -98,21 +104,13 @@ def _read_config(source: Source) -> Any:
     if not (source.folder / "config.json").exists():
         raise _explain_missing(source, "config.json")
     settings = read_json(source.folder / "config.json")
-
-    with uninterrupted():
-        from transformers import AutoConfig  # slow to import, so not before it is needed
-
     try:
-        check_settings(settings)
-        with uninterrupted(), quietly():
-            config = AutoConfig.for_model(**settings)
-            if config.model_type != "gpt2":
-                config.standardize_rope_params()  # as transformers does again in its model
-        check_config(config)
+        return parse_config(settings)
+    except ImportError:  # a broken installation, which is no fault of the file
+        raise
     except Exception as error:  # transformers raises anything from KeyError to its own types
         cause = error if type(error) is ValueError else f"{one_line(error)}; correct it"
         raise ValueError(f"config.json of {source.name}: {cause}") from error
-    return config
 
 
 def _is_merged(source: Source) -> bool:

@@ -5,10 +5,9 @@ import torch
 from tinyengine.kernels.interface import Kernels
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
+from tinyengine.loading.families import FAMILIES
 from tinyengine.loading.weights import Weights
 from tinyengine.models.base import Model
-from tinyengine.models.gpt2 import GPT2
-from tinyengine.models.llama import Llama
 
 
 def load_model(
@@ -19,7 +18,7 @@ def load_model(
     kernels: Kernels = TORCH_KERNELS,
 ) -> Model:
     config = checkpoint.config
-    family = GPT2 if config.model_type == "gpt2" else Llama
+    family = FAMILIES[config.model_type].model
     all_layers = range(config.num_hidden_layers)
 
     # A dry run finds a missing, misshapen or extra tensor before gigabytes are read.

@@ -5,17 +5,18 @@ one that transformers reads for these families is either implemented or refused 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tinyengine.kernels.interface import ACTIVATIONS
 
-# Each model_type, and its classes that can predict a next token: with a head, and tied without.
-FAMILIES = {
-    "llama": ("LlamaForCausalLM", "LlamaModel"),
-    "qwen2": ("Qwen2ForCausalLM", "Qwen2Model"),
-    "qwen3": ("Qwen3ForCausalLM", "Qwen3Model"),
-    "gpt2": ("GPT2LMHeadModel", "GPT2Model"),
-}
+SIZES = (  # that every family has, under these names or an alias
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+)
 QUANTISED = "quantised weights are not supported; use the bfloat16, float16 or float32 original"
 MERGE = "merge it into its base model with PEFT's merge_and_unload(), and save that to a new folder"
 OWN_CODE = "a checkpoint's own code is never run; remove auto_map if the standard code will do"
@@ -40,56 +41,38 @@ REFUSED = {
 }
 
 
-def check_settings(settings: dict[str, Any]) -> None:
+def check_settings(settings: dict[str, Any], families: Sequence[str]) -> None:
     """config.json as it is written, before transformers acts on any of it."""
     family = settings.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
+    if family not in families:
         raise ValueError(
             f"the architecture model_type={family!r} is not supported; "
-            f"use one of {', '.join(FAMILIES)}"
+            f"use one of {', '.join(families)}"
         )
     for name, reason in REFUSED.items():
         if settings.get(name):
             raise ValueError(f"{name} is set, but {reason}")
 
 
-def check_config(config: Any) -> None:
+def check_config(config: Any, classes: Sequence[str]) -> None:
     """transformers' reading of the settings, with defaults filled in and old names translated."""
-    classes = FAMILIES[config.model_type]
     for name in config.architectures or ():
         if name.lower() not in map(str.lower, classes):  # the first Llamas were spelled LLaMA
             raise ValueError(f"the architecture {name!r} is not supported; use a {classes[0]}")
     if not getattr(config, "is_causal", True):
         raise _unsupported("attention in both directions (is_causal=false)")
-    sizes = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"]
-    _check_positive({name: getattr(config, name) for name in [*sizes, "max_position_embeddings"]})
+    _check_positive({name: getattr(config, name) for name in SIZES})
     _check_full_attention(config)
-    if config.model_type == "gpt2":
-        activation = config.activation_function
-        _check_multiple(config, "n_embd", "n_head")
-    else:
-        activation = config.hidden_act
-        _check_multiple(config, "num_attention_heads", "num_key_value_heads")
-        _check_rope(config.rope_parameters)
-        head_dim = getattr(config, "head_dim", None)
-        if head_dim is not None and (head_dim < 2 or head_dim % 2):  # RoPE turns pairs of channels
-            raise ValueError(f"head_dim={head_dim} must be positive and even; correct it")
+
+
+def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise _unsupported(f"the activation {activation!r}", *ACTIVATIONS)
 
 
-def _check_full_attention(config: Any) -> None:
-    """Many configs name a window that no layer uses, or that no sequence can outgrow."""
-    window = getattr(config, "sliding_window", None)
-    default = "full_attention" if window is None else "sliding_attention"
-    for kind in getattr(config, "layer_types", None) or [default]:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise _unsupported(f"the entry {kind!r} in layer_types")
-        if kind == "sliding_attention" and (window or 0) < config.max_position_embeddings:
-            raise _unsupported(f"an active sliding window (sliding_window={window})")
-
-
-def _check_rope(rope: dict[str, Any]) -> None:
+def check_rope(rope: dict[str, Any], head_dim: int | None) -> None:
+    if head_dim is not None and (head_dim < 2 or head_dim % 2):  # RoPE turns pairs of channels
+        raise ValueError(f"head_dim={head_dim} must be positive and even; correct it")
     kind = rope.get("rope_type", "one for each kind of layer")
     if kind not in ("default", "llama3"):
         raise _unsupported(f"the RoPE type {kind!r}", "default", "llama3")
@@ -103,16 +86,27 @@ def _check_rope(rope: dict[str, Any]) -> None:
             raise ValueError("high_freq_factor is below low_freq_factor; correct them")
 
 
+def check_multiple(config: Any, whole: str, part: str) -> None:
+    total, divisor = getattr(config, whole), getattr(config, part)
+    if divisor < 1 or total % divisor:
+        raise ValueError(f"{whole}={total} must be a multiple of {part}={divisor}; correct them")
+
+
+def _check_full_attention(config: Any) -> None:
+    """Many configs name a window that no layer uses, or that no sequence can outgrow."""
+    window = getattr(config, "sliding_window", None)
+    default = "full_attention" if window is None else "sliding_attention"
+    for kind in getattr(config, "layer_types", None) or [default]:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise _unsupported(f"the entry {kind!r} in layer_types")
+        if kind == "sliding_attention" and (window or 0) < config.max_position_embeddings:
+            raise _unsupported(f"an active sliding window (sliding_window={window})")
+
+
 def _check_positive(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise ValueError(f"{name}={value!r} must be a positive number; correct it")
-
-
-def _check_multiple(config: Any, whole: str, part: str) -> None:
-    total, divisor = getattr(config, whole), getattr(config, part)
-    if divisor < 1 or total % divisor:
-        raise ValueError(f"{whole}={total} must be a multiple of {part}={divisor}; correct them")
 
 
 def _unsupported(what: str, *choices: str) -> ValueError:

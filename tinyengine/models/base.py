@@ -1,13 +1,14 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
 from tinyengine.kernels.interface import Kernels
+from tinyengine.models.config import ModelConfig
 from tinyengine.models.layers import AddNorm, Linear
 
 HEAD = "lm_head.weight"
@@ -26,14 +27,6 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
 
-def head_sizes(config: Any) -> tuple[int, int, int]:
-    """The number of query heads, the number of key and value heads, and the size of each."""
-    heads, head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
-    if config.model_type == "gpt2":
-        return heads, heads, head_dim
-    return heads, config.num_key_value_heads, getattr(config, "head_dim", None) or head_dim
-
-
 class Model(ABC):
     """A decoder in three parts. A pipeline stage holds only the parts that its layers need.
 
@@ -41,23 +34,23 @@ class Model(ABC):
     as it is built, and so no weight can be left at an initial value.
     """
 
+    embedding_name: str  # in a checkpoint
     norm: AddNorm
     head: Linear
 
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels, layer_ids: range) -> None:
-        self.config = config  # transformers' own
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, layer_ids: range
+    ) -> None:
+        self.config = config
         self.kernels = kernels
         self.dtype, self.device = weights.dtype, weights.device
         self.layer_ids = layer_ids
         self.is_first = layer_ids.start == 0
         self.is_last = layer_ids.stop == config.num_hidden_layers
-        self.vocab_size: int = config.vocab_size
-        self.hidden_size: int = config.hidden_size
-        self.num_heads, self.num_kv_heads, self.head_dim = head_sizes(config)
-        embedding_name = "wte.weight" if config.model_type == "gpt2" else "embed_tokens.weight"
+        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         # A tied pair is stored once, under either of its names.
-        if config.tie_word_embeddings and embedding_name not in weights and HEAD in weights:
-            weights.rename(HEAD, embedding_name)
+        if config.tie_word_embeddings and self.embedding_name not in weights and HEAD in weights:
+            weights.rename(HEAD, self.embedding_name)
 
     @abstractmethod
     def embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
@@ -72,9 +65,9 @@ class Model(ABC):
         _, x = self.norm(hidden.reshape(-1, hidden.shape[-1]), None)
         return self.head(x).view(*hidden.shape[:-1], self.vocab_size)
 
-    def _load_head(self, weights: Weights, embedding_name: str) -> Linear:
+    def _load_head(self, weights: Weights) -> Linear:
         """A stored head is used even if the config says that it is tied, as in transformers."""
         tied = self.config.tie_word_embeddings and HEAD not in weights
-        name = embedding_name if tied else HEAD
+        name = self.embedding_name if tied else HEAD
         weight = weights.raw(name, self.vocab_size, self.hidden_size)
         return Linear(self.kernels, weight, None, self.dtype)

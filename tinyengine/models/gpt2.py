@@ -2,28 +2,32 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
 from tinyengine.models.base import Model, Weights
+from tinyengine.models.config import ModelConfig
 from tinyengine.models.layers import AddNorm, Embedding, Linear
 
 
 class GPT2(Model):
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels, layer_ids: range) -> None:
+    embedding_name = "wte.weight"
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels, layer_ids: range
+    ) -> None:
         super().__init__(config, weights, kernels, layer_ids)
         if self.is_first:
-            tokens = weights.raw("wte.weight", self.vocab_size, self.hidden_size)
-            positions = weights.raw("wpe.weight", config.n_positions, self.hidden_size)
+            tokens = weights.raw(self.embedding_name, self.vocab_size, self.hidden_size)
+            positions = weights.raw("wpe.weight", config.max_position_embeddings, self.hidden_size)
             self.token_embedding = Embedding(tokens, self.dtype)
             self.position_embedding = Embedding(positions, self.dtype)
         self.layers = [GPT2Layer(self, weights, i) for i in layer_ids]
         if self.is_last:
             self.norm = _load_norm(self, weights, "ln_f")
-            self.head = self._load_head(weights, "wte.weight")
+            self.head = self._load_head(weights)
 
     def embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         return self.token_embedding(input_ids) + self.position_embedding(positions)
@@ -44,10 +48,10 @@ class GPT2Layer:
             bias = weights.take(f"{prefix}.{name}.bias", outputs)
             return Linear(self.kernels, weight.T, bias, weights.dtype)
 
-        hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
-        self.heads = config.n_head
+        hidden, inner = config.hidden_size, config.intermediate_size
+        self.heads = config.num_attention_heads
         # Attention divides by sqrt(head_dim). A config that wants otherwise rescales the query.
-        self.query_scale = 1.0 if config.scale_attn_weights else (hidden // self.heads) ** 0.5
+        self.query_scale = 1.0 if config.scale_attn_weights else config.head_dim**0.5
         if config.scale_attn_by_inverse_layer_idx:
             self.query_scale /= layer_id + 1
         self.attention_norm = _load_norm(model, weights, f"{prefix}.ln_1")
@@ -56,7 +60,7 @@ class GPT2Layer:
         self.mlp_norm = _load_norm(model, weights, f"{prefix}.ln_2")
         self.up = linear("mlp.c_fc", hidden, inner)
         self.down = linear("mlp.c_proj", inner, hidden)
-        self.activation = ACTIVATIONS[config.activation_function]
+        self.activation = ACTIVATIONS[config.activation]
 
     def __call__(
         self, hidden: Tensor, update: Tensor | None, attend: Callable[..., Tensor]
@@ -72,4 +76,4 @@ class GPT2Layer:
 
 def _load_norm(model: Model, weights: Weights, name: str) -> AddNorm:
     weight, bias = (weights.take(f"{name}.{p}", model.hidden_size) for p in ("weight", "bias"))
-    return AddNorm(model.kernels, weight, bias, model.config.layer_norm_epsilon)
+    return AddNorm(model.kernels, weight, bias, model.config.norm_eps)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tinyengine.kernels.interface import Kernels
+from tinyengine.models.config import ModelConfig
 
 
 @dataclass
@@ -45,8 +46,10 @@ class AddNorm:
         return self.kernels.add_norm(hidden, update, self.weight, self.bias, self.eps)
 
 
-def rope_frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
+def rope_frequencies(config: ModelConfig) -> Tensor:
     """[head_dim / 2] how far each pair of channels turns from one position to the next."""
+    rope, head_dim = config.rope_parameters, config.head_dim
+    assert rope is not None
     # float32 whatever the model's dtype, because that is what the checkpoints were trained on.
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
     frequencies = 1.0 / rope["rope_theta"] ** exponents

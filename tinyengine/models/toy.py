@@ -24,7 +24,7 @@ def save_toy_model(
 ) -> Path:
     """Write a checkpoint with no tokenizer and no end-of-sequence token, and return its folder.
 
-    `family` is llama, qwen2, qwen3 or gpt2. `overrides` go to its transformers config.
+    `family` is a `model_type`, such as qwen3. `overrides` go to its transformers config.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 

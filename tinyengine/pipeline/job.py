@@ -1,13 +1,12 @@
 """All that a worker is told when it starts."""
 
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 from msgspec import Struct
 
 from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import Checkpoint
+from tinyengine.models.config import ModelConfig
 
 
 class Job(Struct, kw_only=True):
@@ -19,14 +18,9 @@ class Job(Struct, kw_only=True):
     store_file: str | None  # None under torchrun
     config: EngineConfig
     # The checkpoint, already opened: that spares each worker the import of transformers.
-    model_config: dict[str, Any]
+    model_config: ModelConfig
     weight_files: list[str]
 
     def checkpoint(self) -> Checkpoint:
         files = tuple(map(Path, self.weight_files))
-        return Checkpoint(files[0].parent, SimpleNamespace(**self.model_config), files, ())
-
-
-def plain_config(config: Any) -> dict[str, Any]:
-    """transformers' config as a dict, with its aliases, such as GPT-2's `hidden_size`."""
-    return config.to_dict() | {alias: getattr(config, alias) for alias in config.attribute_map}
+        return Checkpoint(files[0].parent, self.model_config, files)

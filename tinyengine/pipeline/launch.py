@@ -14,7 +14,7 @@ from msgspec import msgpack
 
 from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import Checkpoint
-from tinyengine.pipeline.job import Job, plain_config
+from tinyengine.pipeline.job import Job
 from tinyengine.pipeline.messages import Failure
 from tinyengine.pipeline.rendezvous import Rendezvous
 
@@ -66,7 +66,7 @@ class Workers:
                 parent_pid=self.parent_pid,
                 store_file=self.store_file,
                 config=config,
-                model_config=plain_config(checkpoint.config),
+                model_config=checkpoint.config,
                 weight_files=[str(file) for file in checkpoint.weight_files],
             )
             with tempfile.TemporaryFile() as stdin:

@@ -15,7 +15,7 @@ from tinyengine.interrupts import uninterrupted
 from tinyengine.kernels.interface import Kernels
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
-from tinyengine.models.base import Model, head_sizes
+from tinyengine.models.base import Model
 from tinyengine.runner.graphs import CpuGraphs, StepGraphs
 from tinyengine.startup.self_check import check_backend, check_graphs, check_kernels
 
@@ -44,8 +44,9 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def attention_spec(
     checkpoint: Checkpoint, config: EngineConfig, device: torch.device
 ) -> AttentionSpec:
-    dtype = choose_dtype(config.dtype, device)
-    return AttentionSpec(*head_sizes(checkpoint.config), config.block_size, dtype, device)
+    model, dtype = checkpoint.config, choose_dtype(config.dtype, device)
+    heads = model.num_attention_heads, model.num_key_value_heads, model.head_dim
+    return AttentionSpec(*heads, config.block_size, dtype, device)
 
 
 def is_gpu(device: torch.device) -> bool:

@@ -41,7 +41,7 @@ def check_pool_fits(num_blocks: int, spec: AttentionSpec, num_layers: int) -> No
 
 def working_memory(config: EngineConfig, model: Model) -> int:
     """An estimate, in bytes, of the temporaries of the largest step and of the graphs."""
-    inner = getattr(model.config, "intermediate_size", 4 * model.hidden_size)
+    inner = model.config.intermediate_size
     per_token = (4 * inner + 8 * model.hidden_size) * model.dtype.itemsize  # one layer's, at once
     per_sample = 6 * 8 * model.vocab_size  # a row that samples needs several 64-bit copies
     samples = config.max_num_seqs * (1 + config.num_speculative_tokens)

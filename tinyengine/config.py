@@ -1,10 +1,10 @@
-"""The options, frozen and checked when they are made."""
+"""The options, frozen and checked when they are made. The command line's flags come from here."""
 
 import numbers
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -14,96 +14,102 @@ MAX_WINDOW = 1024
 MAX_LOGPROBS = 1024
 MAX_STOPS = 256  # stop strings, and stop token ids, per request
 MAX_STOP_CHARS = 1024
-MAX_SEED = 2**63 - 1
+MAX_INT = 2**63 - 1
 
-CHOICES = {
-    "dtype": ("auto", "float16", "bfloat16", "float32", "float64"),
-    "kernels": ("auto", "torch", "numba"),
-    "attention_backend": ("auto", "torch", "numba", "triton", "flashinfer"),
-    "graph_mode": ("auto", "off", "cuda", "replay"),
-}
+
+@dataclass(frozen=True)
+class Option:
+    """What one option takes. A default of None allows None, and one of () asks for a list."""
+
+    default: Any
+    kind: type  # int, float, bool or str
+    help: str
+    low: float = 0
+    high: float = MAX_INT
+    choices: tuple[str, ...] | None = None
+
+    def check(self, name: str, value: Any) -> Any:
+        if self.kind in (int, float):
+            return check_number(name, value, self.kind, self.low, self.high)
+        check_type(name, value, self.kind)
+        if self.choices and value not in self.choices:
+            raise ValueError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}")
+        return value
+
+
+def option(default: Any, kind: type, help: str, **limits: Any) -> Any:
+    return field(default=default, metadata={"option": Option(default, kind, help, **limits)})
+
+
+def choice(help: str, *others: str) -> Any:
+    return option("auto", str, help, choices=("auto", *others))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How one request picks its tokens, and when it ends."""
 
-    max_tokens: int = 128
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int | None = None  # None keeps every token, and so do vLLM's 0 and -1
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: Sequence[str] = ()  # one string, or several
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: int | None = None
+    max_tokens: int = option(128, int, "the most tokens to generate", low=1)
+    temperature: float = option(0.0, float, "0 is greedy", high=1e6)
+    # None keeps every token, and so do vLLM's 0 and -1.
+    top_k: int | None = option(None, int, "sample from the N likeliest tokens", low=-1)
+    top_p: float = option(1.0, float, "sample from the likeliest tokens that add up to X", high=1)
+    repetition_penalty: float = option(
+        1.0, float, "above 1 discourages tokens that have appeared", low=1e-6, high=1e6
+    )
+    seed: int | None = option(None, int, "makes sampling repeatable")
+    stop: Sequence[str] = option((), str, "end before this text; repeat it for more")
+    stop_token_ids: Sequence[int] = option((), int, "end at any of these tokens")
+    ignore_eos: bool = option(False, bool, "go on past the end-of-sequence token")
+    logprobs: int | None = option(
+        None, int, "report the N likeliest tokens at each position, with --json", high=MAX_LOGPROBS
+    )
 
     def __post_init__(self) -> None:
-        _check_field(self, "max_tokens", int, 1)
-        _check_field(self, "temperature", float, 0, 1e6)
-        _check_field(self, "top_k", int, -1, optional=True)
-        _check_field(self, "top_p", float, 0, 1)
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+        _check_options(self, SAMPLING_OPTIONS)
         if self.top_p == 0:
             raise ValueError("top_p must be above 0; use temperature=0 for greedy decoding")
-        _check_field(self, "repetition_penalty", float, 1e-6, 1e6)
-        _check_field(self, "seed", int, 0, MAX_SEED, optional=True)
-        _check_field(self, "logprobs", int, 0, MAX_LOGPROBS, optional=True)
-        check_type("ignore_eos", self.ignore_eos, bool)
-
-        stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
-        for string in stop:
-            check_type("each stop string", string, str)
+        for string in self.stop:
             check_number("the length of a stop string", len(string), int, 1, MAX_STOP_CHARS)
-        ids = _as_tuple("stop_token_ids", self.stop_token_ids)
-        ids = tuple(check_number("each of stop_token_ids", token, int, 0) for token in ids)
-        object.__setattr__(self, "stop", stop)
-        object.__setattr__(self, "stop_token_ids", ids)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """The engine options. What is "auto" or None is settled when the model is loaded."""
 
-    device: str = "auto"
-    dtype: str = "auto"
-    mega_step_size: int = 16
-    block_size: int = 16
-    num_blocks: int | None = None
-    max_num_seqs: int = 128
-    max_num_batched_tokens: int | None = None
-    max_model_len: int | None = None
-    enable_prefix_caching: bool = True
-    kernels: str = "auto"
-    attention_backend: str = "auto"
-    graph_mode: str = "auto"
-    compile: bool = False  # it changes nothing, since compiled kernels are the default
-    num_speculative_tokens: int = 0
-    pipeline_parallel_size: int = 1
+    device: str = option("auto", str, "auto, cpu, cuda or cuda:N")
+    dtype: str = choice(
+        "auto is float32 on a CPU, half precision on CUDA",
+        *("float16", "bfloat16", "float32", "float64"),
+    )
+    mega_step_size: int = option(
+        16, int, "decode steps per scheduler call; 1 is the ordinary loop", low=1, high=MAX_WINDOW
+    )
+    block_size: int = option(16, int, "tokens per block of the KV cache", low=1, high=2**16)
+    num_blocks: int | None = option(None, int, "blocks in the KV cache", low=1)
+    max_num_seqs: int = option(128, int, "requests that run at once", low=1, high=2**14)
+    max_num_batched_tokens: int | None = option(None, int, "tokens in one forward pass", low=1)
+    max_model_len: int | None = option(None, int, "the longest prompt plus output", low=2)
+    enable_prefix_caching: bool = option(True, bool, "reuse the KV of prompts that start alike")
+    kernels: str = choice("the kernels for everything but attention", "torch", "numba")
+    attention_backend: str = choice(
+        "the attention kernels", "torch", "numba", "triton", "flashinfer"
+    )
+    graph_mode: str = choice("how the decode step is captured", "off", "cuda", "replay")
+    compile: bool = option(False, bool, "changes nothing: compiled kernels are the default")
+    num_speculative_tokens: int = option(0, int, "the most drafts to check a step", high=MAX_WINDOW)
+    pipeline_parallel_size: int = option(1, int, "processes to split the layers over", low=1)
 
     def __post_init__(self) -> None:
         for name in ("device", "dtype"):
             value = getattr(self, name)
             if type(value).__module__ == "torch":  # a torch.device or a torch.dtype
                 object.__setattr__(self, name, str(value).removeprefix("torch."))
-        check_type("device", self.device, str)
+        _check_options(self, ENGINE_OPTIONS)
         if not re.fullmatch(r"auto|cpu|cuda(:[1-9]?[0-9])?", self.device):
             raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
-        for name, choices in CHOICES.items():
-            value = getattr(self, name)
-            check_type(name, value, str)
-            if value not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        _check_field(self, "mega_step_size", int, 1, MAX_WINDOW)
-        _check_field(self, "block_size", int, 1, 2**16)
-        _check_field(self, "num_blocks", int, 1, optional=True)
-        _check_field(self, "max_num_seqs", int, 1, 2**14)
-        _check_field(self, "max_num_batched_tokens", int, 1, optional=True)
-        _check_field(self, "max_model_len", int, 2, optional=True)
-        _check_field(self, "num_speculative_tokens", int, 0, MAX_WINDOW)
-        _check_field(self, "pipeline_parallel_size", int, 1)
-        check_type("enable_prefix_caching", self.enable_prefix_caching, bool)
-        check_type("compile", self.compile, bool)
 
     @property
     def token_budget(self) -> int:
@@ -114,8 +120,11 @@ class EngineConfig:
         return -(-num_tokens // self.block_size)
 
 
-ENGINE_OPTIONS = tuple(field.name for field in fields(EngineConfig))
-SAMPLING_OPTIONS = tuple(field.name for field in fields(SamplingParams))
+ENGINE_OPTIONS = tuple(one.name for one in fields(EngineConfig))
+SAMPLING_OPTIONS = tuple(one.name for one in fields(SamplingParams))
+OPTIONS: dict[str, Option] = {
+    one.name: one.metadata["option"] for one in fields(EngineConfig) + fields(SamplingParams)
+}
 
 
 def check_type(name: str, value: object, kind: type) -> None:
@@ -123,7 +132,7 @@ def check_type(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} must be a {kind.__name__}, not {reprlib.repr(value)}")
 
 
-def check_number(name: str, value: Any, kind: type, low: float, high: float = 2**63 - 1) -> Any:
+def check_number(name: str, value: Any, kind: type, low: float, high: float = MAX_INT) -> Any:
     """Return `value` as a plain `kind` (int or float), if it is one and lies in the range."""
     wanted, noun = (numbers.Integral, "an integer") if kind is int else (numbers.Real, "a number")
     if isinstance(value, bool) or not isinstance(value, wanted):
@@ -135,12 +144,15 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float = 2*
     return kind(value)
 
 
-def _check_field(
-    options: object, name: str, kind: type, *bounds: float, optional: bool = False
-) -> None:
-    value = getattr(options, name)
-    if value is not None or not optional:
-        object.__setattr__(options, name, check_number(name, value, kind, *bounds))
+def _check_options(options: object, names: Sequence[str]) -> None:
+    """Check each option, and store it in its plain form."""
+    for name in names:
+        rule, value = OPTIONS[name], getattr(options, name)
+        if rule.default == ():
+            value = tuple(rule.check(f"each of {name}", one) for one in _as_tuple(name, value))
+        elif value is not None or rule.default is not None:
+            value = rule.check(name, value)
+        object.__setattr__(options, name, value)
 
 
 def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:

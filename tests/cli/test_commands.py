@@ -1,3 +1,4 @@
+import argparse
 import io
 import json
 import os
@@ -12,9 +13,9 @@ from transformers import PreTrainedTokenizerFast
 
 from tinyengine import SamplingParams, output_hash
 from tinyengine.cli.main import main
-from tinyengine.cli.options import FLAGS
+from tinyengine.cli.options import add_flags
 from tinyengine.cli.terminal import show
-from tinyengine.config import ENGINE_OPTIONS, SAMPLING_OPTIONS
+from tinyengine.config import OPTIONS, Option
 from tinyengine.engine import Engine
 from tinyengine.models.toy import save_toy_model
 from tinyengine.runner import mega_step
@@ -44,8 +45,12 @@ def cli(model, capsys):
     return run
 
 
-def test_every_option_has_a_flag():
-    assert set(FLAGS) == {*ENGINE_OPTIONS, *SAMPLING_OPTIONS}
+def test_an_option_gets_its_flag_from_its_declaration(monkeypatch):
+    monkeypatch.setitem(OPTIONS, "share", Option(0.5, float, "up to 100% of it"))
+    parser = argparse.ArgumentParser()
+    add_flags(parser, "options", ["share"])
+    assert "--share X up to 100% of it (default: 0.5)" in " ".join(parser.format_help().split())
+    assert vars(parser.parse_args(["--share", "1"])) == {"share": 1.0}
 
 
 def test_json_has_the_fields_of_a_completion(cli, model, expected, make_llm):

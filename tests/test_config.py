@@ -40,6 +40,7 @@ ENGINE = {
     "graph_mode": (["off", "cuda", "replay"], ["on"], [False]),
     "compile": ([True], [], [1]),
     "num_speculative_tokens": ([0, 1024], [-1, 1025], [None]),
+    "async_scheduling": ([True], [], [1]),
     "pipeline_parallel_size": ([1], [0], [2.0]),
 }
 

@@ -114,3 +114,24 @@ def test_the_api_page_lists_what_a_chapter_imports(notebook):
         for alias in node.names
     }
     assert (imported & used) - API_WORDS == set()
+
+
+def test_the_policy_on_the_extending_page_runs_and_keeps_the_contract(make_llm):
+    pytest.importorskip("hypothesis")
+    page = (ROOT / "docs/extending.md").read_text().partition("## A scheduling policy")[2]
+    policy, its_test = re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)[:2]
+    scope = {"LLM": make_llm}
+    exec(policy.replace("from tinyengine import LLM\n", "") + its_test, scope)
+    with tinyengine.trace.record(scope["llm"]) as run:
+        scope["llm"].generate([[1] * 9, [2], [3] * 5], max_tokens=1)
+    assert [step.plan.scheduled[0].request_id for step in run.steps] == [1, 2, 0]
+    scope["test_shortest_first_keeps_the_contract"]()
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_the_files_that_a_page_names_exist(page):
+    files = [
+        file.as_posix() for top in ("tinyengine", "tests") for file in ROOT.glob(f"{top}/**/*.py")
+    ]
+    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text()):
+        assert any(file.endswith(f"/{name}") for file in files), name

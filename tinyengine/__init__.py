@@ -3,7 +3,7 @@
 from tinyengine import trace
 from tinyengine.completion import Completion, output_hash
 from tinyengine.config import SamplingParams
-from tinyengine.frontend.shortcut import generate, release
 from tinyengine.llm import LLM
+from tinyengine.shortcut import generate, release
 
 __all__ = ["LLM", "Completion", "SamplingParams", "generate", "output_hash", "release", "trace"]

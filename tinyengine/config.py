@@ -101,6 +101,7 @@ class EngineConfig:
     compile: bool = option(False, bool, "changes nothing: compiled kernels are the default")
     num_speculative_tokens: int = option(0, int, "the most drafts to check a step", high=MAX_WINDOW)
     pipeline_parallel_size: int = option(1, int, "processes to split the layers over", low=1)
+    async_scheduling: bool = option(False, bool, "launch the next plan before the last is read")
 
     def __post_init__(self) -> None:
         for name in ("device", "dtype"):
@@ -110,6 +111,16 @@ class EngineConfig:
         _check_options(self, ENGINE_OPTIONS)
         if not re.fullmatch(r"auto|cpu|cuda(:[1-9]?[0-9])?", self.device):
             raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        if self.async_scheduling and self.num_speculative_tokens:
+            raise ValueError(
+                "async_scheduling plans before the last tokens are read, and drafts are guessed "
+                "from them; leave out async_scheduling or num_speculative_tokens"
+            )
+        if self.async_scheduling and self.pipeline_parallel_size > 1:
+            raise ValueError(
+                "a pipeline already keeps a plan in flight for each stage; "
+                "leave out async_scheduling or pipeline_parallel_size"
+            )
 
     @property
     def token_budget(self) -> int:

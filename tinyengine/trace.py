@@ -1,8 +1,7 @@
 """A record of a run: every plan, counter, block and piece of attention metadata.
 
-The engine has no hooks for this. `record` wraps the methods of the live scheduler and runner,
-and puts them back afterwards, so an engine that is not being recorded pays nothing. One that is
-being recorded reads its tensors back at every step: never time it.
+`record` watches the live scheduler and runner through `observe.py`, so an engine that is not
+being recorded pays nothing.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,13 +10,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata
+from tinyengine.config import check_type
+from tinyengine.observe import around
+from tinyengine.phases import Span, Stopwatch, watch_phases
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput
 from tinyengine.runner.mega_step import NO_TOKEN, Window
+from tinyengine.runner.model_runner import ModelRunner
+from tinyengine.runner.overlap import OverlapRunner
 
-__all__ = ["Forward", "RequestSnapshot", "Run", "Snapshot", "Step", "record"]
+__all__ = ["Forward", "RequestSnapshot", "Run", "Snapshot", "Span", "Step", "record"]
 
 
 @dataclass(frozen=True)
@@ -76,48 +81,32 @@ class Run:
     steps: list[Step] = field(default_factory=list)  # a plan with nothing in it is not a step
     events: list[tuple[str, int]] = field(default_factory=list)  # "schedule" or "update", step
     names: dict[int, str] = field(default_factory=dict)  # request id -> A, B, ... by arrival
+    spans: list[Span] = field(default_factory=list, compare=False)  # once the recording has ended
 
     def __repr__(self) -> str:
         return f"<Run of {len(self.names)} requests in {len(self.steps)} steps>"
 
 
 @contextmanager
-def record(llm: Any) -> Iterator[Run]:
-    """Record what an `LLM`, or an `Engine`, does inside the `with` block."""
+def record(llm: Any, *, timing_only: bool = False) -> Iterator[Run]:
+    """Record what an `LLM`, or an `Engine`, does inside the `with` block.
+
+    That reads the tensors back at every step, which is slow. `timing_only` records just `spans`.
+    """
     engine = getattr(llm, "engine", llm)
     if not hasattr(engine, "scheduler"):
         raise TypeError(f"record takes an LLM or an Engine, not {type(llm).__name__}")
-    scheduler, runner = engine.scheduler, engine.runner
-    recorder = _Recorder(scheduler)
+    check_type("timing_only", timing_only, bool)
+    recorder = _Recorder(engine.scheduler)
+    stopwatch = Stopwatch(torch.device(getattr(engine.runner, "device", "cpu")))
     with ExitStack() as stack:
-        for owner, name, wrapper in (
-            (scheduler, "schedule", recorder.schedule),
-            (scheduler, "update_from_output", recorder.update),
-            (runner, "execute", recorder.execute),
-            (runner, "execute_step", recorder.note_rows),
-            (runner, "execute_window", recorder.note_rows),
-            (runner, "forward", recorder.forward),
-            (runner, "decode_step", recorder.window_step),
-            (getattr(runner, "graphs", None), "load", recorder.load_graph),
-        ):
-            if hasattr(owner, name):  # a pipeline's runner, or a reader's, has only some of them
-                stack.enter_context(_wrapped(owner, name, wrapper))
+        stack.callback(lambda: recorder.run.spans.extend(stopwatch.spans()))
+        # The stopwatch goes on first, so that the recorder's own work falls between the spans.
+        dispatcher = getattr(llm, "dispatcher", None)
+        stack.enter_context(watch_phases(engine, dispatcher, stopwatch.measure))
+        for point in [] if timing_only else recorder.points(engine.runner):
+            stack.enter_context(around(*point))
         yield recorder.run
-
-
-@contextmanager
-def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Shadow one object's method with `wrapper(method, ...)`. Its class is left alone."""
-    own = vars(owner).get(name)
-    shadow = partial(wrapper, getattr(owner, name))
-    setattr(owner, name, shadow)
-    try:
-        yield
-    finally:
-        if vars(owner).get(name) is shadow:  # else the caller has put something there since
-            delattr(owner, name)
-            if own is not None:
-                setattr(owner, name, own)
 
 
 class _Recorder:
@@ -129,6 +118,20 @@ class _Recorder:
         self.forwards: list[Forward] = []  # of the plan that is being executed
         self.rows: list[int] = []
         self.muted = False
+
+    def points(self, runner: Any) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+        yield self.scheduler, "schedule", self.schedule
+        yield self.scheduler, "update_from_output", self.update
+        if isinstance(runner, ModelRunner):  # the tensors of any other are out of sight
+            yield runner, "execute", self.execute
+            yield runner, "_prepare_step", self.note_rows
+            yield runner, "_prepare_window", self.prepare_window
+            yield runner, "forward", self.forward
+            # For a subclass with a window loop of its own.
+            yield runner, "execute_window", self.note_rows
+            yield runner, "decode_step", self.window_step
+        if isinstance(runner, OverlapRunner):
+            yield runner, "_start", self.execute
 
     def schedule(self, schedule: Callable[[], SchedulerOutput]) -> SchedulerOutput:
         before = self.snapshot()
@@ -176,11 +179,11 @@ class _Recorder:
         sampled = [None if token == NO_TOKEN else token for token in tokens]
         self.forwards.append(replace(before, sampled=sampled, after=self.read_window(window)))
 
-    def load_graph(self, load: Any, *args: Any, **kwargs: Any) -> tuple[Window, Any]:
-        """A replay runs no Python, so the graph's window is read around it."""
+    def prepare_window(self, prepare: Any, *args: Any) -> tuple[Window, Any]:
+        """A replay runs no Python, so the window is read around each step."""
         with self.mute():  # warm-up and capture are not part of the run, and may read nothing
-            window, replay = load(*args, **kwargs)
-        return window, partial(self.window_step, lambda _: replay(), window)
+            window, step = self.note_rows(prepare, *args)
+        return window, partial(self.window_step, lambda _: step(), window)
 
     @contextmanager
     def mute(self) -> Iterator[None]:

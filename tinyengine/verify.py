@@ -10,7 +10,7 @@ import torch
 
 from tinyengine.completion import Completion
 from tinyengine.config import EngineConfig, SamplingParams
-from tinyengine.frontend.progress import ProgressBar
+from tinyengine.progress import ProgressBar
 from tinyengine.reference import Reference
 
 # Two logits nearly tie when rounding could swap them: when their gap is under this share of the

@@ -13,7 +13,7 @@ from tests.helpers import SMOLLM, ids
 from tinyengine import LLM, SamplingParams, output_hash
 from tinyengine.bench import growth, ladder, report, shapes, workloads
 from tinyengine.bench.command import TOP_P
-from tinyengine.bench.engines import Run, TinyEngine
+from tinyengine.bench.engines import Attempt, TinyEngine
 from tinyengine.bench.machine import Limit, Machine
 from tinyengine.bench.peers import CTranslate2, OpenVINO, Transformers
 from tinyengine.bench.race import race, summarise
@@ -63,7 +63,7 @@ def test_both_engines_report_tokens_deliveries_and_waste(tmp_path, expected):
     tokens = expected(folder, RAGGED, SamplingParams(max_tokens=12))
     lengths = [len(row) for row in tokens]
     assert len(set(lengths)) > 2
-    workload, ours, theirs = Workload("", RAGGED, 12, at_a_time=3), Run(), Run()
+    workload, ours, theirs = Workload("", RAGGED, 12, at_a_time=3), Attempt(), Attempt()
     TinyEngine(folder, device="cpu", dtype="float64", mega_step_size=1)(workload, ours)
     Transformers(folder, "float64", "cpu")(workload, theirs)
 
@@ -73,7 +73,7 @@ def test_both_engines_report_tokens_deliveries_and_waste(tmp_path, expected):
     assert ours.wasted_rows == 0
     assert theirs.wasted_rows == 3 * max(lengths[:3]) + 2 * max(lengths[3:]) - sum(lengths)
 
-    endless = Run()
+    endless = Attempt()
     Transformers(folder, "float64", "cpu")(replace(workload, ignore_eos=True), endless)
     assert [len(row) for row in endless.tokens] == [12] * 5
     assert all(row[-2:] != [0, 0] for row in endless.tokens)  # no padding
@@ -86,7 +86,7 @@ def test_ctranslate2_does_the_same_work(tmp_path, expected):
     folder = save_toy_model(tmp_path / "toy", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)
     unstopped = expected(folder, RAGGED, SamplingParams(max_tokens=8))
-    run, eos = Run(), (unstopped[0][2], unstopped[2][5])
+    run, eos = Attempt(), (unstopped[0][2], unstopped[2][5])
     engine = CTranslate2(CTranslate2.convert(folder, tmp_path / "converted"), eos)
     engine(Workload("", RAGGED, 8, at_a_time=3), run)
     assert run.tokens == expected(folder, RAGGED, SamplingParams(max_tokens=8, stop_token_ids=eos))
@@ -98,7 +98,7 @@ def test_ctranslate2_does_the_same_work(tmp_path, expected):
 def test_openvino_does_the_same_work(expected):
     prompts = workloads.chat(open_checkpoint(SMOLLM).load_tokenizer(), 5).prompts
     unstopped = expected(SMOLLM, prompts, SamplingParams(max_tokens=8), "float32")
-    run, eos = Run(), (2, unstopped[0][2], unstopped[2][5])
+    run, eos = Attempt(), (2, unstopped[0][2], unstopped[2][5])
     OpenVINO(os.environ["OPENVINO_SMOLLM"], eos, 2048)(Workload("", prompts, 8, at_a_time=1), run)
     params = SamplingParams(max_tokens=8, stop_token_ids=eos)
     assert run.tokens == expected(SMOLLM, prompts, params, "float32")
@@ -118,7 +118,7 @@ def test_the_ladder(device, toy, expected, capsys, monkeypatch, tmp_path):
     rows = json.loads(capsys.readouterr().out)["rows"]
 
     assert [row["engine"] for row in rows] == list(ladder.RUNGS)
-    assert [row["plans"] for row in rows] == [127, 127, 64, 32, 16, 8]
+    assert [row["plans"] for row in rows] == [127, 127, 127, 64, 32, 16, 8, 8]
     wanted = expected(toy(), workloads.latency(2, 200).prompts, SamplingParams())
     assert {row["hash"] for row in rows} == {output_hash(wanted)}
     assert "window of 16" in report.table(rows) and "window of 16" in plot.read_text()
@@ -140,7 +140,7 @@ def test_the_ladder_tells_host_time_from_device_time(toy, monkeypatch):
 
 
 def test_the_sampling_workload_samples(toy, make_llm):
-    run, options = Run(), {"device": "cpu", "dtype": "float64"}
+    run, options = Attempt(), {"device": "cpu", "dtype": "float64"}
     TinyEngine(toy(), sampling=TOP_P, **options)(Workload("", RAGGED, 9, at_a_time=5), run)
     sampled, greedy = (ids(make_llm().generate(RAGGED, max_tokens=9, **o)) for o in (TOP_P, {}))
     assert run.tokens == sampled != greedy
@@ -148,9 +148,9 @@ def test_the_sampling_workload_samples(toy, make_llm):
 
 def test_the_summary_against_a_sum_by_hand():
     deliveries = {0: [1.0, 2.0, 4.0], 1: [3.0]}
-    run = Run([[1, 2, 3], [4]], deliveries, forward_passes=3, wasted_rows=1)
+    run = Attempt([[1, 2, 3], [4]], deliveries, forward_passes=3, wasted_rows=1)
     runs = [replace(run, seconds=seconds) for seconds in (4, 8, 20)]
-    firsts = [Run([[1, 2, 3], [5]], seconds=seconds) for seconds in (2, 2, 2)]
+    firsts = [Attempt([[1, 2, 3], [5]], seconds=seconds) for seconds in (2, 2, 2)]
     assert summarise(runs, firsts, Workload("", [[0] * 10] * 2, 3, at_a_time=2), LIMIT) == {
         "tokens_per_s": 0.5,
         "speedup": 4,

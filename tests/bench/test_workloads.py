@@ -8,14 +8,20 @@ import torch
 
 from tests.toy_tokenizers import save_text_model
 from tinyengine.bench import command, growth, race, report, workloads
-from tinyengine.bench.engines import Run
+from tinyengine.bench.engines import Attempt
 from tinyengine.bench.machine import Machine
 from tinyengine.cli.main import main
 
 ROWS = {  # workload -> what its rows are of
     "latency": ["tinyengine", "tinyengine, 1 step", "tinyengine, 1 step, eager"],
     "sampling": ["top-p", "greedy"],
-    "windows": ["eager", "recorded", *(f"window of {size}" for size in (2, 4, 8, 16))],
+    "windows": [
+        "eager",
+        "recorded",
+        "recorded, async",
+        *(f"window of {size}" for size in (2, 4, 8, 16)),
+        "window of 16, async",
+    ],
     "prompt": ["tinyengine"],
     "chat": ["tinyengine", "tinyengine, 1 step", "tinyengine, 1 step, eager"],
     "drafts": ["8 drafts", "no drafts"] * 3,
@@ -35,7 +41,7 @@ class InThisProcess:
         pass
 
     def run(self, workload):
-        run = Run()
+        run = Attempt()
         self.engine(workload, run)
         run.seconds = time.perf_counter() - run.started
         return run

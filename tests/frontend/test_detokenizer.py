@@ -15,7 +15,17 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests.helpers import DISTILGPT2, SMOLLM
-from tests.toy_tokenizers import BOS, EOS, KINDS, VOCAB_SIZE, WORDS, decode, toy_tokenizer
+from tests.toy_tokenizers import (
+    BOS,
+    EOS,
+    KINDS,
+    VOCAB_SIZE,
+    WORDS,
+    decode,
+    save_text_model,
+    toy_tokenizer,
+)
+from tinyengine.frontend import detokenizer
 from tinyengine.frontend.detokenizer import Detokenizer
 
 BAD = "\N{REPLACEMENT CHARACTER}"
@@ -158,3 +168,18 @@ def test_a_special_token_that_the_model_spells_out_stops_it_too():
     detokenizer = Detokenizer(tokenizer, [BOS], ["</s>"])
     pieces = [detokenizer.add(tokenizer.encode(letter)[-1]) for letter in "a</s>"]
     assert ("".join(pieces), detokenizer.stopped) == ("a", True)
+
+
+def test_an_engine_decodes_a_token_once_until_its_tokenizer_changes(
+    tmp_path, make_llm, monkeypatch
+):
+    llm, asked = make_llm(save_text_model(tmp_path, "byte_level")), []
+    real = detokenizer.token_bytes
+    monkeypatch.setattr(detokenizer, "token_bytes", lambda t, n: asked.append(n) or real(t, n))
+    first, second = (llm.generate("one", max_tokens=40) for _ in range(2))
+    assert first == second and len(asked) == len(set(asked))
+
+    letter = next(n for n in llm.tokenizer.convert_ids_to_tokens(first.token_ids) if n in "DOsp")
+    llm.tokenizer.add_special_tokens({"pad_token": letter})
+    again = llm.generate(first.prompt_token_ids, max_tokens=40)
+    assert again.text.count(letter) < first.text.count(letter)

@@ -126,13 +126,15 @@ def run_traced(llm, on_line):
         sys.settrace(previous)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])  # PyTorch's ops, and our kernels
-def test_ctrl_c_at_every_line(folder, make_llm, assert_sound, dtype):
+@pytest.mark.parametrize(  # PyTorch's ops, and our kernels
+    ("dtype", "overlap"), [("float64", False), ("float32", False), ("float32", True)]
+)
+def test_ctrl_c_at_every_line(folder, make_llm, assert_sound, dtype, overlap):
     """A line is struck in the middle one of all the times that it runs.
 
-    All lines of the dispatcher and the graphs are, and a tenth of the others. EVERY_LINE=1 for all.
+    All lines of the delicate files are, and a tenth of the others. EVERY_LINE=1 for all.
     """
-    llm, visits = make_llm(folder, dtype=dtype, **TIGHT), []
+    llm, visits = make_llm(folder, dtype=dtype, async_scheduling=overlap, **TIGHT), []
     assert_sound(llm)
     run_traced(llm, visits.append)
     assert llm.stats.preemptions and llm.stats.cached_tokens
@@ -141,7 +143,7 @@ def test_ctrl_c_at_every_line(folder, make_llm, assert_sound, dtype):
     lines = [at for at in lines if not at[0].endswith("progress.py")]  # __del__ swallows errors
     assert len(lines) > 400
     if not os.environ.get("EVERY_LINE"):
-        delicate = ("dispatcher.py", "recording.py", "graphs.py")
+        delicate = ("dispatcher.py", "calls.py", "engine.py", "recording.py", "graphs.py")
         lines = [at for n, at in enumerate(lines) if n % 10 == 0 or at[0].endswith(delicate)]
     print(len(lines), "lines")
     for line in lines:
@@ -234,8 +236,10 @@ def test_an_open_stream_learns_of_a_failure_elsewhere(folder, make_llm, assert_s
         list(stream)
 
 
-def test_threads_never_mix_outputs(folder, make_llm, long_texts, assert_sound):
-    llm, start = make_llm(folder, num_blocks=7, mega_step_size=4), threading.Barrier(3)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_threads_never_mix_outputs(folder, make_llm, long_texts, assert_sound, overlap):
+    llm = make_llm(folder, num_blocks=7, mega_step_size=4, async_scheduling=overlap)
+    start = threading.Barrier(3)
 
     def work(index):
         start.wait()

@@ -72,7 +72,7 @@ finish()
 
 shortcut = lambda *args, **options: tinyengine.generate(*args, model=MODEL, **options)
 check(shortcut)
-finish = hold_a_step(tinyengine.frontend.shortcut._last[1], shortcut)
+finish = hold_a_step(tinyengine.shortcut._last[1], shortcut)
 in_a_child(lambda: check(shortcut), tinyengine.release)
 finish()
 """

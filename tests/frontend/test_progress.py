@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tinyengine.frontend.progress import ProgressBar
+from tinyengine.progress import ProgressBar
 
 
 @pytest.fixture

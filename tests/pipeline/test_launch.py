@@ -140,7 +140,7 @@ def test_a_start_that_is_cut_short_leaves_no_worker(make_llm, spawned, monkeypat
     ("options", "cause"),
     [
         ({"pipeline_parallel_size": 3}, "only 2 layers"),
-        ({"graph_mode": "replay"}, "graph_mode='replay'"),
+        ({"async_scheduling": True}, "leave out async_scheduling"),
     ],
 )
 def test_what_stages_cannot_do_is_refused_before_any_starts(make_llm, spawned, options, cause):
@@ -181,7 +181,7 @@ def start_in_threads(toy, tmp_path):
 
 
 def test_the_stage_with_least_room_decides_num_blocks(start_in_threads):
-    with patch.object(worker, "choose_num_blocks", side_effect=[90, 40]):
+    with patch("tinyengine.startup.builder.choose_num_blocks", side_effect=[90, 40]):
         runners = start_in_threads({}, {})
     assert [(runner.num_blocks, len(runner.kv_cache)) for runner in runners] == [(40, 1)] * 2
 

@@ -15,8 +15,16 @@ from safetensors.torch import load_file, save_file
 from tests.helpers import ids, random_prompts
 from tests.test_engine import GREEDY, PROMPTS, SEEDED
 from tinyengine import LLM, SamplingParams, trace
+from tinyengine.config import EngineConfig
+from tinyengine.engine import Engine
+from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.models.toy import save_toy_model
+from tinyengine.pipeline.stage import split_layers
+from tinyengine.pipeline.stage_runner import StageRunner
+from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
+from tinyengine.startup.builder import load_runner
+from tinyengine.startup.self_check import check_graphs
 
 pytest.importorskip("msgspec")
 
@@ -101,6 +109,42 @@ def test_same_tokens_as_one_stage(pipeline, make_llm, assert_same, num_stages, t
     assert not drafts or 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
+@pytest.mark.parametrize("options", [{}, {"kernels": "torch", "graph_mode": "replay"}], ids=str)
+def test_stages_replay_their_decode_steps(toy, expected, options):
+    """The runners that the workers build, wired up here so that their graphs can be seen."""
+    folder, config = toy(num_hidden_layers=3), EngineConfig(pipeline_parallel_size=3, **options)
+    checkpoint, config = open_checkpoint(folder), replace(config, device="cpu")
+    stages = [load_runner(checkpoint, config, StageRunner, layers) for layers in split_layers(3, 3)]
+
+    class InARow:
+        def execute(self, plan):
+            result = None
+            for stage in stages:
+                result = stage.run(plan, result)
+            return result
+
+    engine = Engine(Scheduler(config, stages[0].num_blocks), InARow())
+    requests = [Request(index, prompt, TWELVE) for index, prompt in enumerate(PROMPTS)]
+    for request in requests:
+        engine.scheduler.add_request(request)
+    while engine.scheduler.requests:
+        engine.step()
+    assert [r.token_ids[-12:] for r in requests] == expected(folder, PROMPTS, TWELVE)
+    assert all(stage.graphs.graphs for stage in stages)
+    for stage in stages:
+        check_graphs(
+            "replay", lambda c, n, s=stage: StageRunner(s.model, c, 64, n, s.backend), config
+        )
+
+
+def test_the_default_kernels_in_real_stages(make_llm, assert_same):
+    assert_same(make_llm(pipeline_parallel_size=2, dtype="auto", graph_mode="replay"))
+
+
+def test_a_scheduler_of_your_own_may_go_over_the_stages_budget(pipeline, assert_same):
+    assert_same(pipeline(max_num_batched_tokens=1000), random_prompts(300))
+
+
 def test_tied_head(pipeline, assert_same):
     llm = pipeline()
     assert "lm_head.weight" not in load_file(llm.checkpoint.folder / "model.safetensors")
@@ -166,7 +210,7 @@ def test_send_not_awaited(pipeline, assert_same):
 def test_decoding_requests_are_spread_over_the_plans(pipeline, num_stages):
     llm = pipeline(num_stages)
     plans = []
-    after_each_schedule(llm, lambda plan: plans.append((plan, len(llm.engine.in_flight))))
+    after_each_schedule(llm, lambda plan: plans.append((plan, len(llm.engine._queue))))
     llm.generate(random_prompts(*[5] * 6), max_tokens=10)
     steady = [(plan, others) for plan, others in plans if plan.scheduled][num_stages:-num_stages]
     shapes = {(len(plan.scheduled), plan.num_steps, others + 1) for plan, others in steady}
@@ -175,11 +219,12 @@ def test_decoding_requests_are_spread_over_the_plans(pipeline, num_stages):
 
 def test_abort_with_a_plan_in_flight(pipeline, assert_same):
     llm = pipeline(max_num_batched_tokens=4, num_blocks=24)
-    dropped = llm._prepare(random_prompts(60, seed=3), llm.encoder.encode, TWELVE, {})
-    steps = llm._dispatcher.run(dropped)
-    next(steps), next(steps)
-    assert llm.engine.in_flight
-    steps.close()
+    dropped, other = ([llm.intake.from_prompt(p, TWELVE)] for p in random_prompts(60, 3, seed=3))
+    llm.dispatcher.submit(dropped + other)
+    llm.dispatcher.wait(lambda: llm.engine._queue)
+    llm.dispatcher.cancel(dropped)
+    assert llm.engine._queue
+    llm.dispatcher.wait(other[0].has_ended)
     assert_same(llm)  # in the blocks that the dropped chunk is still writing to
 
 

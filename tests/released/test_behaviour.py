@@ -161,6 +161,21 @@ def test_a_trace_sees_every_forward_pass(llm, check):
     assert positions == list(range(13, 33))
 
 
+def test_a_trace_takes_a_runner_that_keeps_no_batch(llm, check):
+    class Mine(ModelRunner):
+        def reset(self):
+            old.reset()
+
+        def execute(self, plan):
+            return old.execute(plan)
+
+    old = llm.engine.runner
+    llm.engine.runner = Mine(old.model, old.config, old.max_model_len, 1, old.backend, None)
+    with trace.record(llm) as run:
+        check()
+    assert len(run.steps) == 3
+
+
 def test_the_cache_is_indexed_by_layer_block_offset_and_head(llm, toy):
     [prompt] = random_prompts(21)
     with trace.record(llm) as run:

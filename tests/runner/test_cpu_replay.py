@@ -12,7 +12,7 @@ from tinyengine import SamplingParams
 from tinyengine.kernels.cpu import activate
 from tinyengine.kernels.cpu.compiler import kernel
 from tinyengine.kernels.launch import Launch
-from tinyengine.runner.recording import Recording
+from tinyengine.kernels.recording import Recording
 
 PROMPTS, PARAMS = random_prompts(14, 3, 250), SamplingParams(max_tokens=40)
 

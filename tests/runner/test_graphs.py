@@ -217,13 +217,13 @@ def run_a_window_on_meta(folder, backend_name, mode, monkeypatch):
     runner = ModelRunner(model, config, 64, 9, backend, mode and StepGraphs(mode, device))
     new = [NewRequest(i, [1] * 15, EVERY_FEATURE, 32) for i in range(3)]
     scheduled = [ScheduledRequest(i, 14, 1, [], [1 + i, 4 + i]) for i in range(3)]
-    read_back = model_runner.read_back
+    start_read_back = model_runner.start_read_back
 
     def read_zeros(*results):
         assert all(result.is_meta for result in results)
-        return read_back(*(torch.zeros_like(result, device="cpu") for result in results))
+        return start_read_back(*(torch.zeros_like(result, device="cpu") for result in results))
 
-    monkeypatch.setattr(model_runner, "read_back", read_zeros)
+    monkeypatch.setattr(model_runner, "start_read_back", read_zeros)
     runner.execute(SchedulerOutput(scheduled, new, num_steps=16))
     return runner.stats
 
@@ -264,7 +264,7 @@ def test_a_window_waits_for_the_device_only_to_read_back(
     llm.generate(random_prompts(14, 5, 9), EVERY_FEATURE)  # compiling and capturing may wait
     set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
     runner, windows = llm.engine.runner, []
-    execute, read_back = runner.execute_window, model_runner.read_back
+    execute, read_back = runner.execute_window, runner._read_back
 
     def strict_window(requests, num_steps):
         windows.append(num_steps)
@@ -279,7 +279,7 @@ def test_a_window_waits_for_the_device_only_to_read_back(
         return read_back(*results)
 
     monkeypatch.setattr(runner, "execute_window", strict_window)
-    monkeypatch.setattr(model_runner, "read_back", permitted_read_back)
+    monkeypatch.setattr(runner, "_read_back", permitted_read_back)
     llm.generate(random_prompts(14, 5, 9, seed=1), EVERY_FEATURE)
     assert windows == [16]
 

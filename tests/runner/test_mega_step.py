@@ -1,12 +1,11 @@
 import dataclasses
 
 import pytest
-import torch
 
 from tests.helpers import FAMILIES, ids, random_prompts
 from tinyengine import SamplingParams, output_hash
 from tinyengine.protocol import SCRATCH_BLOCK
-from tinyengine.runner import mega_step
+from tinyengine.runner import mega_step, model_runner
 from tinyengine.runner.mega_step import NO_TOKEN
 
 PROMPTS = random_prompts(3, 16, 29, 14, 7, 22, 10, 31)
@@ -57,8 +56,8 @@ def test_each_delta_equals_a_full_rebuild(make_llm, expected, toy, monkeypatch, 
 
 @pytest.mark.parametrize("window, calls", [(16, 9), (1, 128)])
 def test_scheduler_calls_and_readbacks(make_llm, monkeypatch, window, calls):
-    llm, copies, to_host = make_llm(mega_step_size=window), [], torch.Tensor.cpu
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(1) or to_host(tensor))
+    llm, copies, to_host = make_llm(mega_step_size=window), [], model_runner.start_read_back
+    monkeypatch.setattr(model_runner, "start_read_back", lambda *t: copies.append(1) or to_host(*t))
     llm.generate(PROMPTS, max_tokens=128)
     assert llm.stats.scheduler_calls == llm.stats.readbacks == len(copies) == calls
     assert (llm.stats.forward_passes, llm.stats.generated_tokens) == (128, 8 * 128)

@@ -1,315 +1,86 @@
-"""Drive the real scheduler at random, against a fake runner that knows what every slot holds.
+"""The scheduler's contract, under the state machine of `machine.py`, and planted bugs."""
 
-Set PROPERTY_EXAMPLES for a longer run.
-"""
-
-import os
-import zlib
-from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
 
 pytest.importorskip("hypothesis")
 
-from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import Phase
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import initialize, invariant, precondition, rule
 
-from tinyengine.config import EngineConfig, SamplingParams
-from tinyengine.protocol import NON_FINITE, SCRATCH_BLOCK, ModelRunnerOutput
+from tests.scheduler.machine import CONFIGS, POOLS, Machine, run_machine
 from tinyengine.scheduler.block_pool import BlockPool
+from tinyengine.scheduler.overlap import OverlapScheduler
 from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
 
-EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 100))
-DEFAULTS = SamplingParams()
-STOP = 2  # the other tokens are 0 and 1: so few that drafts and prefixes often match
 
+class FirstCome(Machine):
+    """What holds only if requests are served in the order that they came, as within one call."""
 
-def next_token(context):
-    """The model: a hash of every token so far."""
-    draw = zlib.crc32(context) % 97
-    return NON_FINITE if draw == 0 else STOP if draw < 10 else draw % 2
+    has_calls = False
 
-
-def run_alone(prompt, params):
-    """The right output and finish reason, worked out with no scheduler."""
-    output = []
-    while len(output) < params.max_tokens:
-        token = next_token(prompt + bytes(output))
-        if token == NON_FINITE:
-            return output, "error"
-        output.append(token)
-        if token in params.stop_token_ids:
-            return output, "stop"
-    return output, "length"
-
-
-@dataclass
-class Row:
-    tokens: bytes
-    stop_token_ids: tuple
-    max_len: int
-    blocks: list = field(default_factory=list)
-
-
-class FakeRunner:
-    """It knows only what plans tell it. As a token's KV depends on every token before it, a
-    slot holds the ids of the whole context that it was computed from.
-    """
-
-    def __init__(self, config):
-        self.config = config
-        self.rows = {}
-        self.slots = {}
-
-    def slot(self, blocks, position):
-        index, offset = divmod(position, self.config.block_size)
-        assert index < len(blocks), "no block was reserved for this token"
-        assert blocks[index] != SCRATCH_BLOCK
-        return blocks[index], offset
-
-    def check_reads_back(self, blocks, tokens):
-        for position in range(len(tokens)):
-            held = self.slots.get(self.slot(blocks, position))
-            assert held == tokens[: position + 1], "a slot holds the wrong tokens"
-
-    def forward(self, row, context):
-        self.slots[self.slot(row.blocks, len(context) - 1)] = context
-        return next_token(context)
-
-    def execute(self, plan, max_steps):
-        for request_id in plan.finished_ids:
-            del self.rows[request_id]
-        for new in plan.new_requests:
-            assert new.request_id not in self.rows
-            stops = (*new.params.stop_token_ids, NON_FINITE)
-            self.rows[new.request_id] = Row(bytes(new.token_ids), stops, new.max_len)
-        assert len(self.rows) <= self.config.max_num_seqs, "the runner is out of rows"
-        num_steps = min(plan.num_steps, max_steps)
-        sampled = {entry.request_id: self.run(entry, num_steps) for entry in plan.scheduled}
-        return ModelRunnerOutput(sampled, num_steps=num_steps)
-
-    def run(self, entry, num_steps):
-        row = self.rows[entry.request_id]
-        row.tokens += bytes(entry.new_token_ids)
-        row.blocks += entry.new_block_ids
-        start = entry.num_computed_tokens
-        end = start + entry.num_scheduled_tokens
-        context = row.tokens + bytes(entry.draft_token_ids)
-        assert start < len(row.tokens) and end <= len(context), "the plan runs unknown tokens"
-        assert end < row.max_len
-        self.check_reads_back(row.blocks, context[:start])
-        drawn = [self.forward(row, context[: position + 1]) for position in range(start, end)]
-        drawn = drawn[len(row.tokens) - 1 - start :]  # nothing, for an unfinished prompt
-
-        sampled = drawn[:1]
-        for draft, following in zip(entry.draft_token_ids, drawn[1:], strict=True):
-            if draft != sampled[-1]:
-                break
-            sampled.append(following)
-        for _ in range(num_steps - 1):
-            if sampled[-1] in row.stop_token_ids or len(context) + 1 == row.max_len:
-                break
-            context += bytes(sampled[-1:])
-            sampled.append(self.forward(row, context))
-        return sampled
-
-
-@dataclass
-class Client:
-    """What the test knows of a request, from plans and updates alone."""
-
-    tokens: bytes
-    max_len: int
-    rest: list  # the output still to come
-    reason: str
-    counter: int = 0
-    plans_in_flight: int = 0
-
-
-CONFIGS = st.builds(
-    EngineConfig,
-    block_size=st.sampled_from([2, 1, 3, 4, 16]),
-    mega_step_size=st.sampled_from([4, 1, 2, 16]),
-    max_num_seqs=st.sampled_from([8, 1, 2, 3]),
-    max_num_batched_tokens=st.sampled_from([64, 1, 3, 7]),
-    enable_prefix_caching=st.sampled_from([True, True, True, False]),
-    num_speculative_tokens=st.sampled_from([0, 1, 4]),
-    pipeline_parallel_size=st.sampled_from([1, 1, 2, 3]),
-)
-ARRIVALS = st.tuples(
-    st.sampled_from([0, 0, 0, 2, 5, 8, 17]),  # tokens borrowed from the request before
-    st.lists(st.integers(0, 1), min_size=1, max_size=8).map(bytes),  # tokens of its own
-    st.sampled_from([12, 20, 20, 1, 2, 5]),  # max_tokens
-    st.sampled_from([(), (STOP,)]),
-)
-
-
-class Machine(RuleBasedStateMachine):
-    @initialize(config=CONFIGS, pool=st.sampled_from([16, 8, 24, 32, 120]), depth=st.integers(1, 3))
-    def start(self, config, pool, depth):
-        self.config, self.depth = config, depth
-        self.scheduler = Scheduler(config, config.blocks_for(pool))
-        self.runner = FakeRunner(config)
-        self.clients = {}  # oldest first
-        self.everyone = []  # ended ones too
-        self.in_flight = deque()
-
-    @rule(arrivals=st.lists(ARRIVALS, min_size=1, max_size=4))
-    def arrive(self, arrivals):
-        """A prompt may start with the tokens of the request before, output included."""
-        room = self.scheduler.num_blocks * self.config.block_size
-        for borrowed, tail, max_tokens, stops in arrivals:
-            prompt = (self.everyone[-1].tokens[:borrowed] if self.everyone else b"") + tail
-            prompt = prompt[: room - 1]
-            max_tokens = min(max_tokens, room - len(prompt))
-            params = SamplingParams(max_tokens=max_tokens, stop_token_ids=stops)
-            client = Client(prompt, len(prompt) + max_tokens, *run_alone(prompt, params))
-            self.scheduler.add_request(Request(len(self.everyone), prompt, params))
-            self.clients[len(self.everyone)] = client
-            self.everyone.append(client)
-
-    @precondition(lambda self: self.clients)
-    @rule(back=st.integers(1, 5))
-    def abort(self, back):
-        """It may be waiting, running, in flight or ended. A stop string ends a request this way."""
-        request_id = (len(self.everyone) - back) % len(self.everyone)
-        self.scheduler.abort(request_id)
-        self.clients.pop(request_id, None)
-
-    @precondition(lambda self: len(self.in_flight) < self.depth)
-    @rule()
-    def schedule(self):
-        plan = self.scheduler.schedule()
-        for request in self.scheduler.waiting:
-            client = self.clients[request.request_id]
-            assert not client.plans_in_flight, "a request was preempted in flight"
-            client.counter = 0
-        new_ids = {new.request_id for new in plan.new_requests}
-        for entry in plan.scheduled:
-            client = self.clients[entry.request_id]
-            if entry.request_id not in new_ids:
-                assert entry.num_computed_tokens == client.counter, "the counter is wrong"
-            later_steps = min(plan.num_steps, client.max_len - len(client.tokens)) - 1
-            client.counter = entry.num_computed_tokens + entry.num_scheduled_tokens + later_steps
-            client.plans_in_flight += 1
-
-        shares = [entry.num_scheduled_tokens for entry in plan.scheduled]
-        assert sum(shares) <= self.config.token_budget, "the plan is over the budget"
-        assert 0 not in shares
-        assert 1 <= plan.num_steps <= self.config.mega_step_size
-        assert plan.num_steps == 1 or set(shares) == {1}
+    def check_order(self, plan):
         for oldest_id, oldest in list(self.clients.items())[:1]:
             # It may wait for blocks that a plan in flight holds, but then nobody overtakes it.
             waits = self.in_flight and not plan.scheduled
             assert oldest.plans_in_flight or waits, "the oldest request did not advance"
             assert self.scheduler.running[0].request_id == oldest_id, "the oldest is not first"
-        if plan.scheduled:
-            self.in_flight.append(plan)
-        else:
-            assert not plan.finished_ids, "the runner never sees an empty plan"
-
-    @precondition(lambda self: self.in_flight)
-    @rule(max_steps=st.sampled_from([16, 1, 3]))
-    def land(self, max_steps=16):
-        """Run the oldest plan in flight. The runner is free to leave a window early."""
-        plan = self.in_flight.popleft()
-        output = self.runner.execute(plan, max_steps)
-        for entry in plan.scheduled:
-            if entry.request_id in self.clients:
-                self.clients[entry.request_id].plans_in_flight -= 1
-        due = [id_ for id_, got in output.sampled_token_ids.items() if got and id_ in self.clients]
-        updates = self.scheduler.update_from_output(plan, output)
-        assert [update.request_id for update in updates] == due
-        for update in updates:
-            client, count = self.clients[update.request_id], len(update.token_ids)
-            assert update.token_ids == client.rest[:count], "the output is wrong"
-            client.tokens += bytes(update.token_ids)
-            client.rest = client.rest[count:]
-            client.counter = len(client.tokens) - 1
-            if update.finish_reason:
-                assert (update.finish_reason, client.rest) == (client.reason, []), "wrong ending"
-                del self.clients[update.request_id]
-
-    @precondition(lambda self: self.clients)
-    @rule(count=st.sampled_from([3, 1, 8]))
-    def step(self, count=1):
-        """What an engine does: fill the pipeline, then take one result."""
-        for _ in range(count):
-            for _ in range(self.depth - len(self.in_flight)):
-                self.schedule()
-                self.check()
-            if self.in_flight:
-                self.land()
-                self.check()
-
-    @precondition(lambda self: self.clients)
-    @rule()
-    def finish_all(self):
-        """Once it is the oldest, a request gains a token at least once per trip of a plan."""
-        for _ in range(self.depth * (1 + sum(c.max_len for c in self.clients.values()))):
-            if self.clients:
-                self.step()
-        assert not self.clients, "a request never finished"
-        assert self.scheduler.pool.num_free == self.scheduler.num_blocks
 
     @invariant()
-    def check(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        queue = [*scheduler.running, *scheduler.waiting]
+    def check_queue(self):
+        queue = [*self.scheduler.running, *self.scheduler.waiting]
         assert [request.request_id for request in queue] == list(self.clients), "the oldest moved"
-        assert scheduler.proposers.keys() <= scheduler.requests.keys() == self.clients.keys()
-        pool.check_integrity(scheduler.running)
-
-        for request in queue:
-            client = self.clients[request.request_id]
-            assert bytes(request.token_ids) == client.tokens
-            assert request.num_computed_tokens == client.counter, "the counter is wrong"
-            if not client.plans_in_flight:
-                self.runner.check_reads_back(request.block_ids, client.tokens[: client.counter])
-
-        size = self.config.block_size
-        for block_hash, block in pool.block_by_hash.items():
-            held = [self.runner.slots.get((block, offset), b"") for offset in range(size)]
-            tokens, start = held[-1], len(held[-1]) - size
-            whole = start % size == 0 and held == [tokens[: start + n + 1] for n in range(size)]
-            assert tokens and whole, "a cached block is not fully written"
-            owner = Request(0, tokens, DEFAULTS)
-            assert pool._block_hash(owner, start // size) == block_hash, "a cached block is stale"
-            assert any(c.tokens.startswith(tokens) for c in self.everyone), "a cached block guesses"
 
 
-def run_machine(machine=Machine, **options):
-    options = {"deadline": None, "database": None, "stateful_step_count": 30} | options
-    chosen = settings(
-        suppress_health_check=list(HealthCheck), report_multiple_bugs=False, **options
-    )
-    run_state_machine_as_test(seed(0)(lambda: machine()), settings=chosen)
+class Turns(Machine):
+    @invariant()
+    def check_queue(self):
+        queue = [*self.scheduler.running, *self.scheduler.waiting]
+        for call in {request.call for request in queue}:
+            ids = [request.request_id for request in queue if request.call is call]
+            assert ids == sorted(ids), "the order within a call has changed"
 
 
-def test_the_scheduler_keeps_its_contract():
-    totals = []
+class Overlap(Turns):
+    scheduler_class = OverlapScheduler
+    num_chained = 0
 
-    class Counted(Machine):
+    @initialize(config=CONFIGS, pool=POOLS, depth=st.just(2))
+    def start(self, config, pool, depth):
+        config = replace(config, num_speculative_tokens=0, pipeline_parallel_size=1)
+        super().start(replace(config, async_scheduling=True), pool, depth)
+
+    def check_order(self, plan):
+        if self.in_flight and plan.scheduled:
+            self.num_chained += 1
+            assert not plan.finished_ids and not plan.new_requests, "a chain passed an ending"
+
+    @precondition(lambda self: self.in_flight)
+    @rule()
+    def land(self):
+        """A window that is continued runs to its end."""
+        super().land()
+
+
+@pytest.mark.parametrize("machine", [FirstCome, Turns, Overlap])
+def test_the_scheduler_keeps_its_contract(machine):
+    totals, chained = [], []
+
+    class Counted(machine):
         def teardown(self):
             if hasattr(self, "scheduler"):
                 totals.append(self.scheduler.stats)
+                chained.append(getattr(self, "num_chained", 0))
 
-    run_machine(Counted, max_examples=EXAMPLES)
+    run_machine(Counted)
     total = sum(totals[1:], totals[0])
-    print(len(totals), "runs:", total)
+    print(len(totals), "runs:", total, "continuations:", sum(chained))
     # A machine that never reached the hard cases would pass too.
     assert total.preemptions and total.cached_tokens and total.wasted_tokens
-    assert 0 < total.accepted_tokens < total.drafted_tokens
+    assert sum(chained) if machine is Overlap else 0 < total.accepted_tokens < total.drafted_tokens
 
 
 # Each planted bug wraps one method: it gets the real one, then that method's arguments.
@@ -363,6 +134,20 @@ def run_past_a_stop(real, request, sampled):
     return real(request, sampled)
 
 
+def restore_no_counter(real, scheduler):
+    pass
+
+
+def chain_past_an_ending(real, scheduler, plan):
+    return real(scheduler, plan) or (scheduler.finished_ids and scheduler.running)
+
+
+def publish_what_is_in_flight(real, scheduler):
+    real(scheduler)
+    for request in scheduler.running:
+        scheduler.pool.cache_full_blocks(request, request.num_computed_tokens)
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "symptom"),
     [
@@ -376,6 +161,9 @@ def run_past_a_stop(real, request, sampled):
         (Scheduler, "_make_room", never_preempt, "the oldest request did not advance"),
         (Scheduler, "update_from_output", never_roll_back, "the counter is wrong"),
         (Request, "commit", run_past_a_stop, "output is wrong|wrong ending"),
+        (OverlapScheduler, "_restore_counters", restore_no_counter, "the counter is wrong"),
+        (OverlapScheduler, "_has_same_rows", chain_past_an_ending, "passed an ending"),
+        (OverlapScheduler, "_restore_counters", publish_what_is_in_flight, "a cached block"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -383,4 +171,8 @@ def test_a_planted_bug_is_found(monkeypatch, owner, method, bug, symptom):
     real = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *args: bug(real, *args))
     with pytest.raises(AssertionError, match=symptom):
-        run_machine(max_examples=2000, phases=[Phase.generate])
+        run_machine(
+            Overlap if owner is OverlapScheduler else FirstCome,
+            max_examples=2000,
+            phases=[Phase.generate],
+        )

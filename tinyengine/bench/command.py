@@ -18,7 +18,7 @@ from tinyengine.bench.engines import TinyEngine
 from tinyengine.bench.ladder import ladder
 from tinyengine.bench.machine import Limit, measure_machine
 from tinyengine.bench.peers import CTranslate2, OpenVINO, Transformers
-from tinyengine.bench.race import Loader, Row, race
+from tinyengine.bench.race import Fields, Loader, race
 from tinyengine.bench.shapes import SHAPES, save_random_model
 from tinyengine.bench.workloads import Workload
 from tinyengine.config import EngineConfig, check_number
@@ -120,7 +120,7 @@ class Bench:
     """The chosen workload on one checkpoint."""
 
     def __init__(
-        self, args: argparse.Namespace, options: Row, model: Any, scratch: Path, machine: Any
+        self, args: argparse.Namespace, options: Fields, model: Any, scratch: Path, machine: Any
     ) -> None:
         self.args, self.options, self.scratch, self.machine = args, options, scratch, machine
         self.config = EngineConfig(**options)
@@ -133,7 +133,7 @@ class Bench:
         self.has_graphs = by_default if mode == "auto" else mode != "off"
         self.has_graphs &= self.config.pipeline_parallel_size == 1
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Fields]:
         args, tokenizer, vocab_size = self.args, self.tokenizer, self.checkpoint.config.vocab_size
         sizes = args.batch_size or ([8] if args.random_weights is None else [1, 8, 64])
         batches = [workloads.latency(size, vocab_size) for size in sorted(sizes)]
@@ -180,9 +180,9 @@ class Bench:
             case "growth":
                 yield from growth.host_growth(tokenizer, self.scratch, self.options, args.repeats)
 
-    def _loops(self) -> dict[str, Row]:
+    def _loops(self) -> dict[str, Fields]:
         """tinyengine as it was asked for, and then without each thing that should make it fast."""
-        variants: dict[str, Row] = {"tinyengine": {}}
+        variants: dict[str, Fields] = {"tinyengine": {}}
         if self.config.mega_step_size > 1:
             variants["tinyengine, 1 step"] = {"mega_step_size": 1}
         if self.has_graphs:
@@ -211,7 +211,7 @@ class Bench:
             peers["transformers"] = partial(Transformers, folder, *settings)
         return peers
 
-    def _options(self, loads: list[Workload]) -> Row:
+    def _options(self, loads: list[Workload]) -> Fields:
         longest = max(len(prompt) + load.max_tokens for load in loads for prompt in load.prompts)
         at_a_time = max(load.at_a_time for load in loads)
         # Several engines share the device, so none may size its pool from the free memory.
@@ -221,8 +221,8 @@ class Bench:
         return options | {"enable_prefix_caching": False}  # or every later round would be a hit
 
     def _race(
-        self, loads: list[Workload], variants: dict[str, Row], peers: Row, threads: int = 0
-    ) -> Iterator[Row]:
+        self, loads: list[Workload], variants: dict[str, Fields], peers: Fields, threads: int = 0
+    ) -> Iterator[Fields]:
         loaders: dict[str, Loader] = {
             name: partial(TinyEngine, self.checkpoint.folder, **self._options(loads) | changes)
             for name, changes in variants.items()

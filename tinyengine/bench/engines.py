@@ -5,14 +5,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from tinyengine.bench.workloads import Workload
 from tinyengine.llm import LLM
+from tinyengine.observe import around
 
 
 @dataclass
-class Run:
+class Attempt:
     tokens: list[list[int]] = field(default_factory=list)  # each request's output
     # request -> the times, in seconds from the start, at which its caller got new tokens
     deliveries: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -30,10 +30,10 @@ class TinyEngine:
         self.sampling = options.pop("sampling", {})  # greedy without it
         self.llm = LLM(model, **options)
 
-    def __call__(self, workload: Workload, run: Run) -> None:
-        step, before = self.llm.engine.step, self.llm.stats
+    def __call__(self, workload: Workload, run: Attempt) -> None:
+        before = self.llm.stats
 
-        def timed_step() -> Any:
+        def timed_step(step: Any) -> Any:
             updates = step()
             for update in updates:
                 run.deliveries[update.request_id].append(run.elapsed())
@@ -41,7 +41,7 @@ class TinyEngine:
 
         options = {"max_tokens": workload.max_tokens, "ignore_eos": workload.ignore_eos}
         options |= self.sampling
-        with patch.object(self.llm.engine, "step", timed_step):
+        with around(self.llm.engine, "step", timed_step):
             completions = self.llm.generate(workload.prompts, None, use_tqdm=False, **options)
         run.tokens = [completion.token_ids for completion in completions]
         run.forward_passes = self.llm.stats.forward_passes - before.forward_passes

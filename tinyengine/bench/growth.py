@@ -8,23 +8,23 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
-from tinyengine.bench.engines import Run, TinyEngine
+from tinyengine.bench.engines import Attempt, TinyEngine
 from tinyengine.bench.machine import memory_mb
-from tinyengine.bench.race import Row
+from tinyengine.bench.race import Fields
 from tinyengine.bench.workloads import Workload, random_prompts
 from tinyengine.llm import LLM
 from tinyengine.models.toy import save_toy_model
+from tinyengine.observe import around
 
 TOY_VOCAB = 2000
 NUM_CALLS, FEW_REQUESTS, FEW_TOKENS = 1000, 1000, 400
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "seed": 0, "stop": ["\0never", "\0nor this"]}
 
 
-def host_growth(tokenizer: Any, folder: Path, options: Row, repeats: int) -> Iterator[Row]:
+def host_growth(tokenizer: Any, folder: Path, options: Fields, repeats: int) -> Iterator[Fields]:
     """A one-layer toy runs under a real tokenizer, so that the host's work is most of the work."""
     if tokenizer is None:
         raise ValueError("this workload needs a model with a tokenizer")
@@ -42,24 +42,23 @@ def host_growth(tokenizer: Any, folder: Path, options: Row, repeats: int) -> Ite
 
 def host_us_per_token(llm: LLM, num_requests: int, max_tokens: int) -> float:
     """Everything that `generate` does outside the model's layers, sampling included."""
-    runner: Any = llm.engine.runner
-    forward, in_model = runner.forward, []
+    in_model = []
 
-    def timed_forward(*args: Any) -> Any:
+    def timed_forward(forward: Any, *args: Any) -> Any:
         started = time.perf_counter()
         hidden = forward(*args)
         in_model.append(time.perf_counter() - started)
         return hidden
 
     prompts = random_prompts(num_requests, 8, llm.encoder.vocab_size)
-    with patch.object(runner, "forward", timed_forward):
+    with around(llm.engine.runner, "forward", timed_forward):
         started = time.perf_counter()
         outputs = llm.generate(prompts, max_tokens=max_tokens, use_tqdm=False, **SAMPLING)
         seconds = time.perf_counter() - started - sum(in_model)
     return 1e6 * seconds / sum(len(output.token_ids) for output in outputs)
 
 
-def memory_growth(llm: LLM, num_calls: int) -> Iterator[Row]:
+def memory_growth(llm: LLM, num_calls: int) -> Iterator[Fields]:
     """Every call has a new prompt. The first `num_calls` fill the pool, and the next are judged."""
     random = np.random.RandomState(0)
     readings = []
@@ -74,7 +73,7 @@ def memory_growth(llm: LLM, num_calls: int) -> Iterator[Row]:
             yield _row(f"{name}, over {num_calls:,} calls", before, after)
 
 
-def step_growth(model: Path, vocab_size: int, options: Row, repeats: int) -> Iterator[Row]:
+def step_growth(model: Path, vocab_size: int, options: Fields, repeats: int) -> Iterator[Fields]:
     """What a decode step of 32 requests costs beside a long one, and with room to spare."""
     short = random_prompts(32, 32, vocab_size)
     mixed = random_prompts(1, 4000, vocab_size) + short[1:]
@@ -92,16 +91,18 @@ def step_growth(model: Path, vocab_size: int, options: Row, repeats: int) -> Ite
 
 def step_ms(engine: TinyEngine, prompts: list[list[int]]) -> float:
     """The time for each step of the last request's first window, when all are decoding."""
-    num_steps, run = engine.llm.config.mega_step_size, Run()
+    num_steps, run = engine.llm.config.mega_step_size, Attempt()
     engine(Workload("", prompts, num_steps + 4, len(prompts), ignore_eos=True), run)
     times = run.deliveries[max(run.deliveries)]
     return 1e3 * (times[1] - times[0]) / num_steps
 
 
-def compare(name: str, small: Callable[[], float], large: Callable[[], float], repeats: int) -> Row:
+def compare(
+    name: str, small: Callable[[], float], large: Callable[[], float], repeats: int
+) -> Fields:
     befores, afters = zip(*((small(), large()) for _ in range(repeats)), strict=True)
     return _row(name, median(befores), median(afters))
 
 
-def _row(name: str, before: float, after: float) -> Row:
+def _row(name: str, before: float, after: float) -> Fields:
     return {"measure": name, "from": before, "to": after, "ratio": after / before}

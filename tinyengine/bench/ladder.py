@@ -6,20 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
-import torch
-
-from tinyengine.bench.engines import Run, TinyEngine
-from tinyengine.bench.race import Row
+from tinyengine.bench.engines import Attempt, TinyEngine
+from tinyengine.bench.race import Fields
 from tinyengine.bench.workloads import Workload
 from tinyengine.completion import output_hash
-from tinyengine.frontend.progress import ProgressBar
-from tinyengine.runner import mega_step, model_runner
+from tinyengine.observe import around
+from tinyengine.phases import Stopwatch
+from tinyengine.progress import ProgressBar
+from tinyengine.runner import model_runner
 from tinyengine.scheduler.scheduler import Scheduler
-from tinyengine.startup.choices import choose_graphs
+from tinyengine.startup.builder import assemble, new_scheduler
 
-RUNGS = {"eager": 1, "recorded": 1} | {f"window of {size}": size for size in (2, 4, 8, 16)}
+RUNGS: dict[str, dict[str, Any]] = {
+    "eager": {"mega_step_size": 1, "graph_mode": "off"},
+    "recorded": {"mega_step_size": 1},
+    "recorded, async": {"mega_step_size": 1, "async_scheduling": True},
+    **{f"window of {size}": {"mega_step_size": size} for size in (2, 4, 8, 16)},
+    "window of 16, async": {"mega_step_size": 16, "async_scheduling": True},
+}
 
 
 class Timing(NamedTuple):
@@ -30,7 +35,9 @@ class Timing(NamedTuple):
     hash: int
 
 
-def ladder(model: Path, loads: Sequence[Workload], options: Row, repeats: int) -> Iterator[Row]:
+def ladder(
+    model: Path, loads: Sequence[Workload], options: Fields, repeats: int
+) -> Iterator[Fields]:
     """The rungs take turns in one process, on one copy of the weights."""
     ours = TinyEngine(model, **options)
     with ours.llm, ProgressBar(total=len(loads) * (1 + repeats), desc="Measuring") as bar:
@@ -48,7 +55,7 @@ def ladder(model: Path, loads: Sequence[Workload], options: Row, repeats: int) -
                 yield {"workload": load.name, "engine": name, **row}
 
 
-def summarise(rounds: list[Timing], recorded: list[Timing]) -> Row:
+def summarise(rounds: list[Timing], recorded: list[Timing]) -> Fields:
     gains = [a.tokens_per_s / b.tokens_per_s for a, b in zip(rounds, recorded, strict=True)]
     return {
         "tokens_per_s": median(timing.tokens_per_s for timing in rounds),
@@ -65,39 +72,28 @@ def _build(base: Any, rung: str) -> tuple[Scheduler, model_runner.ModelRunner]:
     mode = base.config.graph_mode
     if mode == "auto":
         mode = "cuda" if base.device.type == "cuda" else "replay"
-    mode = "off" if rung == "eager" else mode
-    config = replace(base.config, mega_step_size=RUNGS[rung], graph_mode=mode)
-    graphs = choose_graphs(config, base.model, base.backend, base.max_model_len)
-    runner = model_runner.ModelRunner(
-        base.model, config, base.max_model_len, base.num_blocks, base.backend, graphs
-    )
+    config = replace(base.config, **{"graph_mode": mode, "async_scheduling": False} | RUNGS[rung])
+    runner = assemble(base.model, config, base.max_model_len, base.num_blocks, base.backend)
     runner.kv_cache = base.kv_cache  # only one rung runs at a time
-    return Scheduler(config, base.num_blocks), runner
+    return new_scheduler(config, base.num_blocks), runner
 
 
 def _time(ours: TinyEngine, load: Workload) -> Timing:
     """Device time is that of `run_window`. Host time is the rest, from the first window on."""
-    marks, starts, steps = [], [], []
+    runner: Any = ours.llm.engine.runner
+    stopwatch, steps = Stopwatch(runner.device), []
 
-    def timed_window(window: mega_step.Window, *args: Any) -> int:
-        starts.append(time.perf_counter())
-        start = _mark(window.active.device)
-        steps.append(mega_step.run_window(window, *args))
-        marks.append((start, _mark(window.active.device)))
+    def timed_window(run_window: Any, *args: Any) -> int:
+        with stopwatch.measure("step"):
+            steps.append(run_window(*args))
         return steps[-1]
 
-    run = Run()
-    with patch.object(model_runner, "run_window", timed_window):
-        ours(load, run)
-    seconds, decoding = run.elapsed(), time.perf_counter() - starts[0]
-    device = sum(b - a if isinstance(a, float) else a.elapsed_time(b) / 1e3 for a, b in marks)
+    started = time.perf_counter()
+    with around(model_runner, "run_window", timed_window):
+        ours(load, run := Attempt())
+    seconds, spans = time.perf_counter() - started, stopwatch.spans()
+    decoding = seconds - min(span.start for span in spans if span.on_device)
+    device = sum(span.end - span.start for span in spans if span.on_device)
     host_us, device_us = (1e6 * part / sum(steps) for part in (decoding - device, device))
     speed = sum(map(len, run.tokens)) / seconds
     return Timing(speed, host_us, device_us, len(steps), output_hash(run.tokens))
-
-
-def _mark(device: torch.device) -> Any:
-    """This moment on the device's clock. A GPU notes it when its queue gets that far."""
-    if device.type != "cuda":
-        return time.perf_counter()
-    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))

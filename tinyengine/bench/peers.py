@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tinyengine.bench.engines import Run
+from tinyengine.bench.engines import Attempt
 from tinyengine.bench.workloads import Workload
 from tinyengine.reference import Reference
 
@@ -19,7 +19,7 @@ class Transformers:
     def __init__(self, model: Path, dtype: str, device: str) -> None:
         self.reference = Reference(model, dtype, device)
 
-    def __call__(self, workload: Workload, run: Run) -> None:
+    def __call__(self, workload: Workload, run: Attempt) -> None:
         run.forward_passes = 0
         eos = () if workload.ignore_eos else self.reference.checkpoint.eos_token_ids
         for start in range(0, len(workload.prompts), workload.at_a_time):
@@ -33,7 +33,7 @@ class Transformers:
                 run.wasted_rows += len(row) - length
 
     def _generate(
-        self, prompts: list[list[int]], max_tokens: int, eos: tuple[int, ...], run: Run
+        self, prompts: list[list[int]], max_tokens: int, eos: tuple[int, ...], run: Attempt
     ) -> tuple[list[list[int]], list[float]]:
         width = max(map(len, prompts))
         padded = [[-1] * (width - len(prompt)) + prompt for prompt in prompts]
@@ -63,7 +63,7 @@ class CTranslate2:
         self.vocabulary = json.loads((model / "vocabulary.json").read_bytes())
         self.eos_token_ids = eos_token_ids
 
-    def __call__(self, workload: Workload, run: Run) -> None:
+    def __call__(self, workload: Workload, run: Attempt) -> None:
         results = self.generator.generate_batch(
             [[self.vocabulary[token] for token in prompt] for prompt in workload.prompts],
             max_batch_size=workload.at_a_time,
@@ -102,7 +102,7 @@ class OpenVINO:
         self.pipe = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties)
         self.eos_token_ids = eos_token_ids
 
-    def __call__(self, workload: Workload, run: Run) -> None:
+    def __call__(self, workload: Workload, run: Attempt) -> None:
         from openvino import Tensor
         from openvino_genai import GenerationConfig, GenerationStatus
 

@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from tinyengine.bench.engines import Run
+from tinyengine.bench.engines import Attempt
 from tinyengine.bench.machine import Limit, memory_mb
 from tinyengine.bench.workloads import Workload
 from tinyengine.completion import output_hash
-from tinyengine.frontend.progress import ProgressBar
+from tinyengine.progress import ProgressBar
 
-Row = dict[str, Any]
-Loader = Callable[[], Callable[[Workload, Run], None]]  # builds a `TinyEngine` or a peer
+Fields = dict[str, Any]
+Loader = Callable[[], Callable[[Workload, Attempt], None]]  # builds a `TinyEngine` or a peer
 
 
 class Entrant:
@@ -42,7 +42,7 @@ class Entrant:
     def wait_until_loaded(self) -> None:
         self.startup_s: float = self._receive()
 
-    def run(self, workload: Workload) -> Run:
+    def run(self, workload: Workload) -> Attempt:
         self.pipe.send(workload)
         run, self.peak_mb = self._receive()
         return run
@@ -72,7 +72,7 @@ def _serve(pipe: Any, load: Loader, threads: int) -> None:
         pipe.send(time.perf_counter() - started)
         while True:
             workload = pipe.recv()
-            run = Run()
+            run = Attempt()
             engine(workload, run)
             run.seconds = run.elapsed()
             on_gpu = torch.cuda.is_initialized()
@@ -92,7 +92,7 @@ def race(
     repeats: int,
     threads: int,
     full_warm_up: bool,
-) -> Iterator[Row]:
+) -> Iterator[Fields]:
     """One row for each workload and engine. The first engine is compared with each of the rest."""
     with ExitStack() as stack:
         total = len(loaders) * (1 + len(workloads) * repeats)
@@ -107,7 +107,7 @@ def race(
             warm_up = workload if full_warm_up else replace(workload, prompts=short, max_tokens=3)
             for entrant in entrants:
                 entrant.run(warm_up)
-            runs: dict[Entrant, list[Run]] = {entrant: [] for entrant in entrants}
+            runs: dict[Entrant, list[Attempt]] = {entrant: [] for entrant in entrants}
             for repeat in range(repeats):
                 for entrant in reversed(entrants) if repeat % 2 else entrants:
                     runs[entrant].append(entrant.run(workload))
@@ -122,7 +122,9 @@ def race(
                 }
 
 
-def summarise(runs: list[Run], firsts: list[Run], workload: Workload, limit: Limit) -> Row:
+def summarise(
+    runs: list[Attempt], firsts: list[Attempt], workload: Workload, limit: Limit
+) -> Fields:
     """`firsts` are the first engine's runs, from the same rounds."""
     last, seconds = runs[-1], median(run.seconds for run in runs)
     num_tokens = sum(map(len, last.tokens))
@@ -146,5 +148,5 @@ def summarise(runs: list[Run], firsts: list[Run], workload: Workload, limit: Lim
     }
 
 
-def _speed(run: Run) -> float:
+def _speed(run: Attempt) -> float:
     return sum(map(len, run.tokens)) / run.seconds

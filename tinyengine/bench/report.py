@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tinyengine.bench.race import Row
+from tinyengine.bench.race import Fields
 
 COLUMNS = {  # a row's key -> its heading and format
     "workload": ("workload", "{}"),
@@ -42,7 +42,7 @@ window, launches included. host: the rest of a step's time. plans: those that we
 }
 
 
-def table(rows: list[Row]) -> str:
+def table(rows: list[Fields]) -> str:
     columns = []
     for key, (heading, form) in COLUMNS.items():
         if key in rows[0]:
@@ -53,11 +53,11 @@ def table(rows: list[Row]) -> str:
     return "\n".join(lines + [legend for key, legend in LEGENDS.items() if key in rows[0]])
 
 
-def plot(rows: list[Row], file: Path) -> None:
+def plot(rows: list[Fields], file: Path) -> None:
     """One panel of bars for each workload."""
     from matplotlib.figure import Figure
 
-    panels: dict[str, list[Row]] = {}
+    panels: dict[str, list[Fields]] = {}
     for row in rows:
         panels.setdefault(row.get("workload") or row["measure"], []).append(row)
     figure = Figure(figsize=(7, 0.3 * len(rows) + 0.8 * len(panels)), layout="constrained")
@@ -71,7 +71,7 @@ def plot(rows: list[Row], file: Path) -> None:
     figure.savefig(file, dpi=150)
 
 
-def _draw_bars(axes: Any, rows: list[Row]) -> str:
+def _draw_bars(axes: Any, rows: list[Fields]) -> str:
     """Returns the end of the panel's title, as `_draw_ladder` does."""
     if "engine" in rows[0]:
         unit, values = ": tokens a second", {row["engine"]: row["tokens_per_s"] for row in rows}
@@ -83,7 +83,7 @@ def _draw_bars(axes: Any, rows: list[Row]) -> str:
     return unit
 
 
-def _draw_ladder(axes: Any, rows: list[Row]) -> str:
+def _draw_ladder(axes: Any, rows: list[Fields]) -> str:
     names, device, host = ([row[key] for row in rows] for key in ("engine", "device_us", "host_us"))
     axes.barh(names, device, color="tab:blue", label="device")
     bars = axes.barh(names, host, left=device, color="tab:orange", label="host")

@@ -8,9 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 from tinyengine.cli.options import add_flags, given
-from tinyengine.cli.prompt_file import Row, errors_at, read_prompt_file
+from tinyengine.cli.prompt_file import PromptRow, errors_at, read_prompt_file
 from tinyengine.cli.terminal import show
 from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
+from tinyengine.frontend import calls
 from tinyengine.frontend.generation import Generation
 from tinyengine.frontend.option_names import advice
 from tinyengine.llm import LLM
@@ -32,24 +33,26 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     with LLM(args.model, **engine_options) as llm:
         generations = [_prepare(llm, row, args.chat) for row in rows]
         if len(rows) == 1 and not args.json:
-            with closing(llm._stream(generations)) as pieces:
+            with closing(calls.stream(llm.dispatcher, generations[0])) as pieces:
                 for piece in pieces:
                     show(piece, end="")
             show("")
             return 0
-        with closing(llm._complete(generations, use_tqdm=True)) as completions:
+        with closing(calls.complete(llm.dispatcher, generations, use_tqdm=True)) as completions:
             for index, completion in enumerate(completions):
                 fields = asdict(completion) | {"index": index, "extra": rows[index].extra}
                 show(json.dumps(fields) if args.json else f"[{index}] {completion}")
     return 0
 
 
-def _read_rows(args: argparse.Namespace) -> list[Row]:
+def _read_rows(args: argparse.Namespace) -> list[PromptRow]:
     params = SamplingParams(**given(args, SAMPLING_OPTIONS))
     if bool(args.prompts) == (args.prompts_file is not None):
         raise ValueError("give either prompts or --prompts-file")
     if args.prompts:
-        return [Row(f"prompt {index}", params, text) for index, text in enumerate(args.prompts)]
+        return [
+            PromptRow(f"prompt {index}", params, text) for index, text in enumerate(args.prompts)
+        ]
     rows = read_prompt_file(args.prompts_file, args.encoding, params)
     for key in dict.fromkeys(k for row in rows for k, v in row.extra.items() if v is not None):
         if hint := advice(key, SAMPLING_OPTIONS):  # a slip, or a column with a similar name
@@ -57,18 +60,18 @@ def _read_rows(args: argparse.Namespace) -> list[Row]:
     return rows
 
 
-def _prepare(llm: LLM, row: Row, chat: bool) -> Generation:
+def _prepare(llm: LLM, row: PromptRow, chat: bool) -> Generation:
     messages = row.messages
     if chat and messages is None:
         messages = [{"role": "user", "content": row.prompt}]
     with errors_at(row.where):
         if messages is not None:
-            [generation] = llm._prepare_chats([messages], row.params, {}, **row.chat_options)
+            generation = llm.intake.from_chat(messages, row.params, **row.chat_options)
         elif any(row.chat_options.values()):
             raise ValueError(
                 f'{" and ".join(row.chat_options)} can go only with "messages" or --chat'
             )
         else:
-            [generation] = llm._prepare([row.prompt], llm.encoder.encode, row.params, {})
+            generation = llm.intake.from_prompt(row.prompt, row.params)
     generation.name = row.where
     return generation

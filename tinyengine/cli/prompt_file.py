@@ -25,7 +25,7 @@ SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
-class Row:
+class PromptRow:
     """Exactly one of `prompt` and `messages` is set."""
 
     where: str  # how errors name it
@@ -44,7 +44,7 @@ def errors_at(where: str) -> Iterator[None]:
         raise ValueError(f"{where}: {error}") from error
 
 
-def read_prompt_file(name: str, encoding: str | None, defaults: SamplingParams) -> list[Row]:
+def read_prompt_file(name: str, encoding: str | None, defaults: SamplingParams) -> list[PromptRow]:
     """`name` is a path, or - for standard input. Without an extension, the content decides."""
     suffix = Path(name).suffix.lower()
     if suffix not in ("", ".txt", *JSON_SUFFIXES):
@@ -118,7 +118,7 @@ def _json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
             position = _skip_space(text, position + 1)
 
 
-def _make_row(where: str, fields: Any, defaults: SamplingParams) -> Row:
+def _make_row(where: str, fields: Any, defaults: SamplingParams) -> PromptRow:
     with errors_at(where):
         if not isinstance(fields, dict):
             raise TypeError('expected an object such as {"prompt": "..."}')
@@ -140,7 +140,7 @@ def _make_row(where: str, fields: Any, defaults: SamplingParams) -> Row:
             raise ValueError(f'a row needs either "prompt" or "messages", and not both{hint}')
         chat_options = {key: options.pop(key) for key in CHAT_OPTIONS if key in options}
         params = replace(defaults, **options) if options else defaults
-        return Row(where, params, prompt, messages, chat_options, extra)
+        return PromptRow(where, params, prompt, messages, chat_options, extra)
 
 
 def _skip_space(text: str, position: int) -> int:

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import TextIO
 
-from tinyengine.frontend.progress import ProgressBar
+from tinyengine.progress import ProgressBar
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 

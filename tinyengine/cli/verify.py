@@ -17,7 +17,12 @@ from tinyengine.startup.choices import is_all_numba
 from tinyengine.verify import Verifier
 
 GREEDY_OPTIONS = ("max_tokens", "repetition_penalty", "stop_token_ids", "ignore_eos")
-ONE_STEP_LOOP = {"mega_step_size": 1, "num_speculative_tokens": 0, "pipeline_parallel_size": 1}
+ONE_STEP_LOOP = {
+    "mega_step_size": 1,
+    "num_speculative_tokens": 0,
+    "pipeline_parallel_size": 1,
+    "async_scheduling": False,
+}
 QUESTIONS = (
     "What is the capital of France?",
     "Explain in two sentences why the sky is blue.",
@@ -138,4 +143,5 @@ def _judge_bits(runs: list[Decoded], alone: list[Completion], is_promised: bool)
 def _describe(config: EngineConfig) -> str:
     stages, drafts = config.pipeline_parallel_size, config.num_speculative_tokens
     loop = f"{config.mega_step_size} step{'s' * (config.mega_step_size > 1)} per call"
+    loop += ", async" * config.async_scheduling
     return (f"{stages} stages" if stages > 1 else loop) + (f", {drafts} drafts" if drafts else "")

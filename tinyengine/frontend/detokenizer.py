@@ -18,8 +18,15 @@ class Detokenizer:
     A token costs the same however long the text is. Bytes that form no character give U+FFFD.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        memo: dict[int, bytes] | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.memo = {} if memo is None else memo  # an engine's requests all share one
         # A special token adds no text. One that a stop string names leaves a mark in its place.
         self.marks, self.stop = _mark_special_tokens(tokenizer, stop) if stop else ({}, [])
         self.unmark = dict.fromkeys(map(ord, self.marks.values()))
@@ -28,7 +35,7 @@ class Detokenizer:
         self.num_to_hold = max(map(len, stop), default=1) - 1
 
         # The prompt can end up to three bytes into a character, which the output then completes.
-        backwards = (token_bytes(tokenizer, token) for token in reversed(prompt))
+        backwards = map(self._bytes, reversed(prompt))
         tail = list(islice(filter(None, backwards), 3))
         self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.utf8.decode(b"".join(reversed(tail)))
@@ -38,7 +45,7 @@ class Detokenizer:
         """Return the text that this token makes final. Sets `stopped` at a stop string."""
         if token in self.marks:
             return self._release(self.marks[token], self.num_to_hold)
-        data = token_bytes(self.tokenizer, token)
+        data = self._bytes(token)
         if data and self.at_start:
             data, self.at_start = token_bytes(self.tokenizer, token, at_start=True), False
         return self._release(self.utf8.decode(data), self.num_to_hold)
@@ -46,6 +53,11 @@ class Detokenizer:
     def flush(self) -> str:
         """Return what was held back, now that no token will follow."""
         return "" if self.stopped else self._release(self.utf8.decode(b"", final=True), 0)
+
+    def _bytes(self, token: int) -> bytes:
+        if token not in self.memo:
+            self.memo[token] = token_bytes(self.tokenizer, token)
+        return self.memo[token]
 
     def _release(self, new: str, num_to_hold: int) -> str:
         text = self.held + new

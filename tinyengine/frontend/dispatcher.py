@@ -1,52 +1,71 @@
-"""Let any number of calls share one engine, and keep it sound however they end."""
+"""Let any number of calls share one engine, and keep it sound however they end.
+
+There is no thread of our own. A call leaves its requests in an inbox, and whichever caller is
+waiting steps the engine for all. So Ctrl-C, a debugger and a profiler work as in any other code.
+"""
 
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+
+import torch
 
 from tinyengine.engine import Engine
 from tinyengine.frontend.forks import drop_lost_threads
 from tinyengine.frontend.generation import Generation
-
-Steps = Generator[tuple[Generation, bool], None, None]
+from tinyengine.phases import profiler_range, watch_phases
+from tinyengine.scheduler.request import Call, RequestUpdate
 
 
 class Dispatcher:
-    """Callers take turns to step the engine, and each update goes to whoever asked for it."""
-
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.closed = False
-        self._lock = threading.Lock()
+        self.closed = self._is_released = False
+        self._inbox: deque[Generation] = deque()  # to be added, or dropped if they have ended
         self._live: dict[int, Generation] = {}
-        self._abandoned: deque[int] = deque()
+        # Each turn has a new lock, and holds it. With one lock for all, the thread that has just
+        # let go would take it again before any other had woken.
+        self._turn = threading.Lock()
+        self._guard = threading.RLock()  # held only to start a turn
         self._cut_short = False
         self._pid = os.getpid()
 
-    def run(self, generations: Sequence[Generation]) -> Steps:
-        """Follow each generation in turn, yielding it and whether it is done, step by step."""
-        try:
-            self._take_turn(partial(self._submit, generations))
-            for generation in generations:
-                while not (generation.finish_reason or generation.error):
-                    yield generation, False
-                    self._take_turn(self._step)
-                if generation.error:
-                    raise generation.error
-                yield generation, True
-        finally:
-            self._abandoned.extend(generation.request.request_id for generation in generations)
-            self._tidy()
+    def submit(self, generations: Sequence[Generation]) -> None:
+        """The one way in. It never waits. Whoever submits must `cancel` in the end."""
+        self.check_open()
+        call = Call()
+        for generation in generations:
+            generation.request.call = call
+        self._inbox.extend(generations)
+
+    def wait(self, is_ready: Callable[[], object]) -> None:
+        """Step the engine, or let another thread step it, until `is_ready()` and no longer."""
+        while not is_ready():
+            self.check_open()
+            if not self._take_turn(lambda: None if is_ready() else self._step()):
+                with self._turn:
+                    pass
+        self._tidy()
+
+    def cancel(self, generations: Sequence[Generation]) -> None:
+        """Abort those that have not ended, and free their blocks."""
+        unfinished = [generation for generation in generations if not generation.has_ended()]
+        for generation in unfinished:
+            generation.error = RuntimeError(f"{generation.name} was cancelled")
+        self._inbox.extend(unfinished)
+        self._tidy()
 
     def close(self) -> None:
         if self._is_lost_to_a_fork():
             return
-        self.engine.stop_waiting()
-        with self._lock:
-            if not self.closed:
-                self.closed = True
+        with self._guard:
+            self.closed = True
+        if stop_waiting := getattr(self.engine.runner, "stop_waiting", None):
+            stop_waiting()  # for a pipeline's stage, which may hang
+        with self._turn:
+            if not self._is_released:
+                self._is_released = True
                 self._live.clear()
                 self.engine.close()
 
@@ -59,12 +78,25 @@ class Dispatcher:
                 "make a new one here, or fork while it is idle"
             )
 
-    def _is_lost_to_a_fork(self) -> bool:
-        """The thread that had the turn does not exist in a child, so its turn will never end."""
-        if self._pid != os.getpid() and not self._lock.locked():
-            drop_lost_threads()
-            self._pid = os.getpid()
-        return self._pid != os.getpid()
+    def detokenize(self, updates: list[RequestUpdate]) -> None:
+        for update in updates:
+            generation = self._live[update.request_id]
+            if num_past_stop_string := generation.add(update):
+                self.engine.scheduler.count_as_wasted(num_past_stop_string)
+            if generation.finish_reason:
+                self._drop(generation)
+
+    def _step(self) -> None:
+        if torch.autograd._profiler_enabled():
+            with watch_phases(self.engine, self, profiler_range):
+                return self._advance()
+        return self._advance()
+
+    def _advance(self) -> None:
+        updates = self.engine.step()
+        self.engine.launch_ahead()
+        self.detokenize(updates)
+        self.engine.drain_if_idle()
 
     def _tidy(self) -> None:
         """Free what ended calls left behind, unless a turn is under way.
@@ -72,40 +104,35 @@ class Dispatcher:
         The garbage collector can close a stream in the middle of this thread's own turn, and
         waiting would then deadlock. Whoever has the turn tidies up later.
         """
-        while (self._abandoned or self._cut_short) and not (self._lock.locked() or self.closed):
-            self._take_turn(lambda: None)
+        while (self._inbox or self._cut_short) and not self._is_lost_to_a_fork():
+            if not self._take_turn(self.engine.drain_if_idle):
+                return
 
-    def _take_turn(self, action: Callable[[], None]) -> None:
-        self.check_open()
-        with self._lock:
-            self.check_open()
+    def _take_turn(self, action: Callable[[], object]) -> bool:
+        """Empty the inbox and act, unless someone else has the turn."""
+        with (mine := threading.Lock()):
+            with self._guard:
+                if self.closed or self._turn.locked():
+                    return False
+                self._turn = mine
             # Ctrl-C can strike between any two lines, so a half-done turn is never repaired.
             if self._cut_short:
                 self._start_afresh()
             self._cut_short = True
-            while self._abandoned:
-                self._drop(self._abandoned.popleft())
+            while self._inbox:
+                (self._drop if self._inbox[0].has_ended() else self._add)(self._inbox[0])
+                self._inbox.popleft()  # only now, or Ctrl-C could lose another thread's request
             action()
             self._cut_short = False
+        return True
 
-    def _submit(self, generations: Sequence[Generation]) -> None:
-        for generation in generations:
-            self._live[generation.request.request_id] = generation
-            self.engine.scheduler.add_request(generation.request)
+    def _add(self, generation: Generation) -> None:
+        self._live[generation.request.request_id] = generation
+        self.engine.scheduler.add_request(generation.request)
 
-    def _step(self) -> None:
-        stats = self.engine.scheduler.stats
-        for update in self.engine.step() if self._live else []:
-            generation = self._live[update.request_id]
-            num_past_stop_string = generation.add(update)
-            stats.generated_tokens -= num_past_stop_string
-            stats.wasted_tokens += num_past_stop_string
-            if generation.finish_reason:
-                self._drop(update.request_id)
-
-    def _drop(self, request_id: int) -> None:
-        if self._live.pop(request_id, None):
-            self.engine.scheduler.abort(request_id)
+    def _drop(self, generation: Generation) -> None:
+        if self._live.pop(generation.request.request_id, None):
+            self.engine.scheduler.abort(generation.request.request_id)
 
     def _start_afresh(self) -> None:
         for generation in self._live.values():
@@ -115,3 +142,10 @@ class Dispatcher:
             )
         self._live.clear()
         self.engine.reset()
+
+    def _is_lost_to_a_fork(self) -> bool:
+        """The thread that had the turn does not exist in a child, so its turn will never end."""
+        if self._pid != os.getpid() and not self._turn.locked():
+            drop_lost_threads()
+            self._guard, self._pid = threading.RLock(), os.getpid()
+        return self._pid != os.getpid()

@@ -8,6 +8,7 @@ from typing import Any
 
 from tinyengine.config import check_number
 from tinyengine.frontend.chat import Template, read_message
+from tinyengine.frontend.detokenizer import Detokenizer
 
 MAX_PROMPT_CHARS = 1_000_000  # or 8 for each token of the context, if that is more
 PIECE_CHARS = 20_000  # a few hundredths of a second of tokenising
@@ -35,7 +36,7 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
-        self._copied: tuple[object, Any] = None, None  # the tokenizer's settings, and our copy
+        self._derived: tuple[object, dict[str, Any]] = None, {}  # its settings, and what follows
 
     def encode(self, prompt: Any) -> list[int]:
         """`prompt` is text or token ids."""
@@ -72,18 +73,27 @@ class PromptEncoder:
             )
         return check_number(name, token, int, 0, self.vocab_size - 1)
 
-    def _own_tokenizer(self) -> Any:
-        """A call with truncation or padding sets those on the tokenizer, for all threads.
+    def new_detokenizer(self, prompt: list[int], stop: Sequence[str]) -> Detokenizer | None:
+        if self.tokenizer is None:
+            return None
+        return Detokenizer(self.tokenizer, prompt, stop, self._kept().setdefault("memo", {}))
 
-        So we encode with a copy, and make it anew when the caller has changed the original.
-        """
+    def _own_tokenizer(self) -> Any:
+        """A call with truncation or padding sets those on the tokenizer, for all threads."""
+        kept = self._kept()
+        if "copy" not in kept:
+            tokenizer = copy.deepcopy(self.tokenizer)
+            tokenizer.encode("")  # this clears them
+            kept["copy"] = tokenizer
+        return kept["copy"]
+
+    def _kept(self) -> dict[str, Any]:
+        """What we have made from the tokenizer. It is forgotten when the caller changes that."""
         shared = self.tokenizer
         settings = dict(vars(shared)), shared.added_tokens_decoder, shared.special_tokens_map
-        if settings != self._copied[0]:
-            tokenizer = copy.deepcopy(shared)
-            tokenizer.encode("")  # this clears them
-            self._copied = settings, tokenizer
-        return self._copied[1]
+        if settings != self._derived[0]:
+            self._derived = settings, {}
+        return self._derived[1]
 
     def _check_text(self, text: str) -> None:
         if self.tokenizer is None:

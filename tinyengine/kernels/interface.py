@@ -16,6 +16,10 @@ ACTIVATIONS = {  # a config's name -> the ops'
 }
 
 
+def next_power_of_two(n: int) -> int:
+    return 1 << max(0, n - 1).bit_length()
+
+
 @dataclass(frozen=True)
 class SamplingBatch:
     """The options of N rows. A stage that no row needs is switched off for the whole batch."""

@@ -1,6 +1,7 @@
 """The driver's view of the stages: plans go in, and results come out in the same order."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 
 from tinyengine.config import EngineConfig
@@ -14,7 +15,12 @@ PATIENCE = 5  # seconds that the stages get, after a reset, to finish the plans 
 
 class PipelineRunner:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
-        _check_options(config, checkpoint.config.num_hidden_layers)
+        num_stages, num_layers = config.pipeline_parallel_size, checkpoint.config.num_hidden_layers
+        if num_stages > num_layers:
+            raise ValueError(
+                f"pipeline_parallel_size={num_stages}, but the model has only {num_layers} layers"
+            )
+        self.max_plans_in_flight = num_stages
         self.closing = threading.Event()
         self.link = Link(checkpoint, config, self.closing)
         self.num_blocks = self.link.num_blocks
@@ -22,7 +28,7 @@ class PipelineRunner:
         self.stats = Stats()
         self.epoch = self.answered_epoch = 0
 
-    def submit(self, plan: SchedulerOutput) -> None:
+    def launch(self, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         # Whoever pressed Ctrl-C may have been waiting for a stage that hangs.
         if self.epoch != self.answered_epoch and self.link.can_restart and not self._answers():
             self.link.close()
@@ -30,6 +36,7 @@ class PipelineRunner:
         if self.link.closed:  # or a worker died, and the call that met it has had its error
             self.link = Link(self.checkpoint, self.config, self.closing)
         self.link.send(Work(self.epoch, plan))
+        return self.collect
 
     def collect(self) -> ModelRunnerOutput:
         """Wait for the result of the oldest plan in flight."""
@@ -40,12 +47,15 @@ class PipelineRunner:
         return message.output
 
     def execute(self, plan: SchedulerOutput) -> ModelRunnerOutput:
-        self.submit(plan)
-        return self.collect()
+        return self.launch(plan)()
 
     def reset(self) -> None:
         """Nothing is waited for. Each stage forgets its requests when it meets the new epoch."""
         self.epoch += 1
+
+    def stop_waiting(self) -> None:
+        """Before `close`, and from any thread: give up on a plan that might never come back."""
+        self.closing.set()
 
     def close(self) -> None:
         self.link.close()
@@ -58,16 +68,3 @@ class PipelineRunner:
         except TimeoutError:
             return False
         return True
-
-
-def _check_options(config: EngineConfig, num_layers: int) -> None:
-    num_stages = config.pipeline_parallel_size
-    if num_stages > num_layers:
-        raise ValueError(
-            f"pipeline_parallel_size={num_stages}, but the model has only {num_layers} layers"
-        )
-    if config.graph_mode not in ("auto", "off"):
-        raise ValueError(
-            f"pipeline stages run eagerly: leave out graph_mode={config.graph_mode!r}, "
-            "or set pipeline_parallel_size=1"
-        )

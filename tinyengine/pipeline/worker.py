@@ -5,20 +5,21 @@ import shutil
 import sys
 import threading
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from msgspec import msgpack
 
-from tinyengine.loading.loader import load_model
 from tinyengine.pipeline.job import Job
 from tinyengine.pipeline.messages import Failure
 from tinyengine.pipeline.rendezvous import Rendezvous, Report
 from tinyengine.pipeline.ring import Ring
-from tinyengine.pipeline.stage import StageRunner, serve, split_layers
-from tinyengine.startup.choices import attention_spec, choose_backend, choose_device, choose_kernels
-from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, working_memory
+from tinyengine.pipeline.stage import serve, split_layers
+from tinyengine.pipeline.stage_runner import StageRunner
+from tinyengine.startup.builder import load_runner
+from tinyengine.startup.choices import choose_device, choose_dtype
 
 
 def main() -> None:
@@ -38,38 +39,29 @@ def main() -> None:
 
 
 def start(job: Job, rendezvous: Rendezvous) -> tuple[StageRunner, Ring]:
-    config, checkpoint = job.config, job.checkpoint()
-    num_stages, num_layers = config.pipeline_parallel_size, checkpoint.config.num_hidden_layers
-    max_model_len = checkpoint.max_model_len(config.max_model_len)
-    layer_ids = split_layers(num_layers, num_stages)[job.stage]
     device, has_own_gpu = choose_stage_device(job)
-    spec = attention_spec(checkpoint, config, device)
-    if config.num_blocks:
-        check_pool_fits(config.num_blocks, spec, len(layer_ids))
-    kernels = choose_kernels(config.kernels, spec.dtype, device)
-    model = load_model(checkpoint, spec.dtype, device, layer_ids, kernels)
-    backend = choose_backend(config.attention_backend, spec)
+    config, model = replace(job.config, device=str(device)), job.model_config
+    num_stages = config.pipeline_parallel_size
+    settings = asdict(config) | {"dtype": str(choose_dtype(config.dtype, device)), "device": None}
+    settings["the model's shape"] = f"{model.num_hidden_layers} layers of width {model.hidden_size}"
 
-    # Stages that share a device must leave room for each other's part of the cache.
+    def agree_on_blocks(room: int) -> int:
+        rendezvous.report("loaded", job.stage, Report(room, has_own_gpu, settings))
+        reports = rendezvous.roll_call("loaded")
+        for name, value in reports[0].settings.items():
+            if settings.get(name) != value:
+                raise ValueError(f"{name} is {settings.get(name)} here, but {value} on stage 0")
+        # One block id names a block on every stage, so the stage with least room decides for all.
+        return min(report.num_blocks for report in reports)
+
+    layer_ids = split_layers(model.num_hidden_layers, num_stages)[job.stage]
     num_sharing = 1 if has_own_gpu else job.num_local_stages
-    cached_layers = min(num_layers, num_sharing * len(layer_ids))
-    reserve = num_sharing * working_memory(config, model)
-    room = choose_num_blocks(config, spec, cached_layers, max_model_len, reserve)
-    settings = asdict(config) | {"dtype": str(model.dtype), "device": None}
-    settings["the model's shape"] = f"{num_layers} layers of width {model.hidden_size}"
-    report = Report(room, has_own_gpu, settings)
-    rendezvous.report("loaded", job.stage, report)
-    reports = rendezvous.roll_call("loaded")
-    for name, value in reports[0].settings.items():
-        if settings.get(name) != value:
-            raise ValueError(f"{name} is {settings.get(name)} here, but {value} on stage 0")
-
-    # One block id names a block on every stage, so the stage with least room decides for all.
-    report.num_blocks = min(other.num_blocks for other in reports)
-    runner = StageRunner(model, config, max_model_len, report.num_blocks, backend)
-    rendezvous.report("ready", job.stage, report)
+    checkpoint = job.checkpoint()
+    runner = load_runner(checkpoint, config, StageRunner, layer_ids, num_sharing, agree_on_blocks)
+    rendezvous.report("ready", job.stage, Report(runner.num_blocks, has_own_gpu, settings))
     use_nccl = all(other.has_own_gpu for other in rendezvous.roll_call("ready"))
-    return runner, Ring(rendezvous.store, job.stage, num_stages, rendezvous.host, use_nccl)
+    ring = Ring(rendezvous.store, job.stage, num_stages, rendezvous.host, use_nccl)
+    return cast(StageRunner, runner), ring
 
 
 def choose_stage_device(job: Job) -> tuple[torch.device, bool]:

@@ -1,7 +1,7 @@
 """Getting tensors onto the device and back."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+ReadBack = Callable[[], tuple[np.ndarray, np.ndarray]]
 
 
 @contextmanager
@@ -21,10 +22,6 @@ def plain_torch() -> Iterator[None]:
         if torch.empty(0).device.type != "cpu":
             stack.enter_context(torch.device("cpu"))
         yield
-
-
-def next_power_of_two(n: int) -> int:
-    return 1 << max(0, n - 1).bit_length()
 
 
 def tensor(values: Any, dtype: Any = np.int64) -> Tensor:
@@ -51,11 +48,21 @@ def upload_into(target: T, source: T) -> None:
             old.copy_(_pinned(new, old.device), non_blocking=True)
 
 
-def read_back(tokens: Tensor, logprobs: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Both in one copy, so the host waits once. float64 holds any token id exactly."""
-    flat = torch.cat([tokens.flatten().double(), logprobs.flatten()]).cpu().numpy()
-    ids, values = flat[: tokens.numel()], flat[tokens.numel() :]
-    return ids.astype(np.int64).reshape(tokens.shape), values.reshape(logprobs.shape)
+def start_read_back(tokens: Tensor, logprobs: Tensor) -> ReadBack:
+    """Queue a copy of tokens [N] and logprobs [N, count, 2]. What it returns waits for that copy.
+
+    Later work may then overwrite them. Both go in one copy: float64 holds any token id exactly.
+    """
+    flat = torch.cat([tokens, logprobs.flatten()]).to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
+
+    def wait() -> tuple[np.ndarray, np.ndarray]:
+        if copied:
+            copied.synchronize()
+        ids, values = flat.numpy()[: len(tokens)], flat.numpy()[len(tokens) :]
+        return ids.astype(np.int64), values.reshape(logprobs.shape)
+
+    return wait
 
 
 def leaves(value: Any) -> list[Any]:

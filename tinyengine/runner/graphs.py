@@ -16,13 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tinyengine.kernels.interface import next_power_of_two
+from tinyengine.kernels.recording import Pool, RecordedInUse, Recording
+from tinyengine.observe import unwatched
 from tinyengine.protocol import SCRATCH_BLOCK
 from tinyengine.runner import mega_step
-from tinyengine.runner.device import leaves, next_power_of_two, upload, upload_into
+from tinyengine.runner.device import leaves, upload, upload_into
 from tinyengine.runner.mega_step import Window
-from tinyengine.runner.recording import Pool, Recording
 
-Step = Callable[[], None]
+RunStep = Callable[[], None]
 MAX_GRAPHS = 64
 MIN_CONTEXT = 256
 
@@ -62,7 +64,7 @@ class StepGraphs:
             bounds.append(min(max(next_power_of_two(leader), MIN_CONTEXT), max_model_len))
         return bounds
 
-    def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, Step]:
+    def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, RunStep]:
         """Copy a host window into its graph's own. Returns that one, and the replay function."""
         key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves(window))
         if key not in self.graphs:
@@ -75,7 +77,7 @@ class StepGraphs:
         upload_into(static, window)
         return static, replay
 
-    def _capture(self, window: Window, step: Step) -> Step:
+    def _capture(self, window: Window, step: RunStep) -> RunStep:
         # The warm-up really runs, so every row is made a padding row for it.
         window.active.fill_(False)
         window.metadata.positions.zero_()
@@ -95,7 +97,7 @@ class StepGraphs:
             step()
         return recording.replay
 
-    def _capture_on_cuda(self, warm_up: Step, step: Step) -> Step:
+    def _capture_on_cuda(self, warm_up: RunStep, step: RunStep) -> RunStep:
         # Every result goes into the window, so all graphs can share memory for their temporaries.
         if not self.graphs:  # a pool dies with its last graph
             self.pool = torch.cuda.graph_pool_handle()
@@ -133,36 +135,17 @@ class CpuGraphs(StepGraphs):
     def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:
         return super().pad(max_seq_lens, max_model_len, per_row)[: len(max_seq_lens)]
 
-    def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, Step]:
+    def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, RunStep]:
         run: Any
         static, run = super().load(window, step)
         return static, partial(run, partial(step, static))
 
-    def _capture(self, window: Window, step: Step) -> Any:
-        return _RecordedInUse(self.temporaries)
-
-
-class _RecordedInUse:
-    """The first real step is the warm-up, the second is recorded, and the rest replay it."""
-
-    def __init__(self, pool: Pool) -> None:
-        self.pool, self.is_warm = pool, False
-        self.recording: Recording | None = None
-
-    def __call__(self, step: Step) -> None:
-        if self.recording:
-            self.recording.replay()
-        elif self.is_warm:
-            recording = Recording(self.pool)
-            recording.run(step)
-            self.recording = recording
-        else:
-            step()
-            self.is_warm = True
+    def _capture(self, window: Window, step: RunStep) -> Any:
+        return RecordedInUse(self.temporaries)
 
 
 def _step_parts(runner: Any) -> list[Any]:
     """The functions inside a decode step that a reader may override or patch, at any time."""
     model, own = runner.model, (runner.decode_step, runner.get_logits, runner.forward)
     others = runner.backend.prepare, mega_step.advance_metadata
-    return [*own, model.embed, model.run_layers, model.logits, *others]
+    return list(map(unwatched, [*own, model.embed, model.run_layers, model.logits, *others]))

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata, advance_metadata
-from tinyengine.kernels.interface import Kernels, SamplingBatch
+from tinyengine.kernels.interface import Kernels, SamplingBatch, next_power_of_two
 from tinyengine.protocol import NON_FINITE
 from tinyengine.runner.batch import RequestState
-from tinyengine.runner.device import next_power_of_two, tensor
+from tinyengine.runner.device import tensor
 from tinyengine.runner.sampler import build_sampling_batch
 
 NO_TOKEN = -1  # what a row records once it has ended

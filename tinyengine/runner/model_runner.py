@@ -1,10 +1,9 @@
 """Execute a plan: build its tensors, run the model, sample, and read the tokens back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +14,11 @@ from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.models.base import Model
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
 from tinyengine.runner.batch import PersistentBatch, RequestState
-from tinyengine.runner.device import plain_torch, read_back, upload
+from tinyengine.runner.device import plain_torch, start_read_back, upload
 from tinyengine.runner.graphs import StepGraphs
-from tinyengine.runner.mega_step import NO_TOKEN, Window, build_window, decode_step, run_window
-from tinyengine.runner.sampler import build_sampling_batch
+from tinyengine.runner.mega_step import Window, build_window, decode_step, run_window
+from tinyengine.runner.mixed_step import MixedStep, build_mixed_step
+from tinyengine.runner.results import Owner, Results
 
 
 class ModelRunner:
@@ -70,6 +70,26 @@ class ModelRunner:
 
     def execute_window(self, requests: list[RequestState], num_steps: int) -> ModelRunnerOutput:
         """Decode `num_steps` tokens for each request: one upload, the loop, one readback."""
+        return self._read_back(self._launch_window(requests, num_steps))
+
+    def execute_step(self, requests: list[RequestState]) -> ModelRunnerOutput:
+        """One forward pass over any mix of prompt chunks, decodes and drafts."""
+        return self._read_back(self._launch_step(requests))
+
+    def _launch_window(self, requests: list[RequestState], num_steps: int) -> Results:
+        window, step = self._prepare_window(requests, num_steps)
+        steps_run = run_window(window, step, num_steps)
+        self.stats.forward_passes += steps_run
+        # Flat, the results go step by step, so a row's are one batch apart.
+        wait = start_read_back(window.tokens.flatten(), window.logprobs.flatten(0, 1))
+        stride = len(window.active)
+        owners = [Owner(request, slice(row, None, stride)) for row, request in enumerate(requests)]
+        return Results(owners, wait, steps_run)
+
+    def _prepare_window(
+        self, requests: list[RequestState], num_steps: int
+    ) -> tuple[Window, Callable[[], None]]:
+        """The window on the device, and the function that runs one step of it."""
         # The last step applies its delta too, so the block table must reach one token further.
         bounds = [min(request.seq_len + num_steps, self.max_model_len) for request in requests]
         graphs = self.graphs if self.graphs and self.graphs.accept(self) else None
@@ -79,74 +99,33 @@ class ModelRunner:
         metadata = self.batch.metadata(rows, bounds)
         window = build_window(rows, metadata, self.config.mega_step_size, self.model.vocab_size)
         if graphs:
-            window, step = graphs.load(window, self.decode_step)
-        else:
-            window = upload(window, self.device)
-            step = partial(self.decode_step, window)
+            return graphs.load(window, self.decode_step)
+        window = upload(window, self.device)
+        return window, partial(self.decode_step, window)
 
-        steps_run = run_window(window, step, num_steps)
-        self.stats.forward_passes += steps_run
-
-        tokens, logprobs = self._read_back(window.tokens, window.logprobs)
-        output = ModelRunnerOutput({}, {}, steps_run)
-        for row, request in enumerate(requests):
-            produced = tokens[:, row] != NO_TOKEN
-            _report(output, request, tokens[produced, row], logprobs[produced, row])
-        return output
-
-    def execute_step(self, requests: list[RequestState]) -> ModelRunnerOutput:
-        """One forward pass over any mix of prompt chunks, decodes and drafts."""
-        input_ids = torch.tensor([token for request in requests for token in request.input_ids])
-        metadata = self.batch.metadata(requests, [request.seq_len for request in requests])
-        hidden = self.forward(upload(input_ids, self.device), upload(metadata, self.device))
+    def _launch_step(self, requests: list[RequestState]) -> Results:
+        sampled = self._run_step(self._prepare_step(requests))
         self.stats.forward_passes += 1
-        return self.sample_step(requests, hidden)
-
-    def sample_step(self, requests: list[RequestState], hidden: Tensor) -> ModelRunnerOutput:
-        output = ModelRunnerOutput({request.request_id: [] for request in requests})
-
-        # A request samples from the last `num_samples` of its tokens in the flat batch.
-        indices, params, histories = [], [], []
-        ends = accumulate(len(request.input_ids) for request in requests)
-        for request, end in zip(requests, ends, strict=True):
-            for num_drafts in range(request.num_samples):
-                indices.append(end - request.num_samples + num_drafts)
-                params.append(request.params)
-                histories.append(request.token_ids + request.draft_token_ids[:num_drafts])
-        if not indices:
-            return output
-        sampling = build_sampling_batch(params, histories, self.model.vocab_size)
-        positions = upload(torch.tensor([len(history) for history in histories]), self.device)
-        logits = self.model.logits(hidden[upload(torch.tensor(indices), self.device)])
-        sampled = self.kernels.sample(logits, positions, upload(sampling, self.device))
-        best = self.kernels.top_logprobs(logits, sampled, sampling.num_logprobs)
-        tokens, logprobs = self._read_back(sampled, best)
-
-        start = 0
-        for request in requests:
-            if request.num_samples:
-                end = start + 1 + count_accepted(request.draft_token_ids, tokens[start:])
-                _report(output, request, tokens[start:end], logprobs[start:end])
-                start += request.num_samples
-        return output
-
-    def _read_back(self, tokens: Tensor, logprobs: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        self.stats.readbacks += 1
-        return read_back(tokens, logprobs)
-
-
-def count_accepted(drafts: Sequence[int], sampled: np.ndarray) -> int:
-    """A draft stands if it is the very token drawn at its position, so drafts change no output."""
-    misses = (index for index, draft in enumerate(drafts) if draft != sampled[index])
-    return next(misses, len(drafts))
-
-
-def _report(
-    output: ModelRunnerOutput, request: RequestState, tokens: np.ndarray, logprobs: np.ndarray
-) -> None:
-    output.sampled_token_ids[request.request_id] = tokens.tolist()
-    if request.params.logprobs is not None:
-        output.logprobs[request.request_id] = [
-            {int(token): logprob for token, logprob in pairs}
-            for pairs in logprobs[:, : 1 + request.params.logprobs].tolist()
+        ends = accumulate(request.num_samples for request in requests)
+        owners = [
+            Owner(request, slice(end - request.num_samples, end), request.draft_token_ids)
+            for request, end in zip(requests, ends, strict=True)
         ]
+        return Results(owners, start_read_back(*sampled) if sampled else None)
+
+    def _prepare_step(self, requests: list[RequestState]) -> MixedStep:
+        metadata = self.batch.metadata(requests, [request.seq_len for request in requests])
+        return upload(build_mixed_step(requests, metadata, self.model.vocab_size), self.device)
+
+    def _run_step(self, step: MixedStep) -> tuple[Tensor, Tensor] | None:
+        """The tokens [N] and their logprobs, or None if every prompt is unfinished."""
+        hidden = self.forward(step.input_ids, step.metadata)
+        if not len(step.sample_indices):
+            return None
+        logits = self.model.logits(hidden[step.sample_indices])
+        tokens = self.kernels.sample(logits, step.sample_positions, step.sampling)
+        return tokens, self.kernels.top_logprobs(logits, tokens, step.sampling.num_logprobs)
+
+    def _read_back(self, results: Results) -> ModelRunnerOutput:
+        self.stats.readbacks += results.wait is not None
+        return results.read()

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from tinyengine.config import SamplingParams
-from tinyengine.kernels.interface import SamplingBatch
-from tinyengine.runner.device import next_power_of_two, tensor
+from tinyengine.kernels.interface import SamplingBatch, next_power_of_two
+from tinyengine.runner.device import tensor
 
 GREEDY_TEMPERATURE = 1e-4  # at or below this, only rounding could tell sampling from greedy
 

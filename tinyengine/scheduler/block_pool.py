@@ -41,15 +41,19 @@ class BlockPool:
             self._hold(request, block)
         return True
 
+    def can_admit(self, request: Request) -> bool:
+        hits = self._find_cached_prefix(request)
+        num_shared = sum(block not in self.free for block in hits)  # these cost nothing
+        return self.num_missing(request, request.num_tokens) - num_shared <= self.num_free
+
     def admit(self, request: Request) -> bool:
         """Give a new request room for all its tokens, starting with cached blocks. All or none.
 
         Admitting it with room for only its first chunk would have it preempted halfway through.
         """
-        hits = self._find_cached_prefix(request)
-        num_shared = sum(block not in self.free for block in hits)  # these cost nothing
-        if self.num_missing(request, request.num_tokens) - num_shared > self.num_free:
+        if not self.can_admit(request):
             return False
+        hits = self._find_cached_prefix(request)
         for block in hits:
             self._hold(request, block)
         request.num_cached_blocks = request.num_found_blocks = len(hits)

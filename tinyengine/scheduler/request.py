@@ -7,6 +7,13 @@ from tinyengine.config import SamplingParams
 from tinyengine.protocol import NON_FINITE, Logprobs
 
 
+@dataclass(eq=False)
+class Call:
+    """Requests that were sent together. Calls take turns, as `turns.py` describes."""
+
+    last_plan: int = -1  # the number of the latest plan when one of them last left
+
+
 class Request:
     """A list of tokens, and a counter of how many of them have been through the model.
 
@@ -22,6 +29,7 @@ class Request:
         self.num_computed_tokens = 0  # includes plans that are still in flight
         self.num_plans_in_flight = 0
         self.num_earlier_plans = 0  # written before it arrived
+        self.call: Call | None = None
         self.finish_reason: str | None = None
 
         self.block_ids: list[int] = []
@@ -41,6 +49,11 @@ class Request:
     def num_tokens_left(self) -> int:
         """How many more tokens it may produce."""
         return self.max_len - self.num_tokens
+
+    @property
+    def num_steps_left(self) -> int:
+        """How many more of its tokens may go through the model. The very last never does."""
+        return self.max_len - 1 - self.num_computed_tokens
 
     def commit(self, sampled: Sequence[int]) -> list[int]:
         """Append tokens until the request ends, and return those that were kept.

@@ -18,6 +18,7 @@ from tinyengine.protocol import (
 from tinyengine.scheduler.block_pool import BlockPool
 from tinyengine.scheduler.drafts import NGRAM, NgramProposer
 from tinyengine.scheduler.request import Request, RequestUpdate
+from tinyengine.scheduler.turns import next_in_line
 
 Shares = dict[Request, int]  # how many of its own tokens each request runs in a plan
 Drafts = dict[Request, list[int]]
@@ -36,7 +37,7 @@ class Scheduler:
         config = self.config
         self.pool = BlockPool(self.num_blocks, config.block_size, config.enable_prefix_caching)
         self.requests: dict[int, Request] = {}
-        self.running: list[Request] = []  # oldest first; all are older than any that waits
+        self.running: list[Request] = []  # in order of admission, so the oldest is first
         self.waiting: deque[Request] = deque()
         self.finished_ids: list[int] = []  # for the next plan to pass on
         self.proposers: dict[int, NgramProposer] = defaultdict(NgramProposer)
@@ -81,7 +82,7 @@ class Scheduler:
         # Advance now, as if the plan had run and all went well. The next plan can then be made
         # before this one is back.
         for request, share in shares.items():
-            later_steps = min(num_steps, request.num_tokens_left) - 1
+            later_steps = min(num_steps, request.num_steps_left) - 1
             request.num_computed_tokens += share + len(drafts.get(request, ())) + later_steps
             request.num_plans_in_flight += 1
         return plan
@@ -115,11 +116,19 @@ class Scheduler:
                 self.stats.accepted_tokens += min(len(sampled) - 1, len(kept))
             logprobs = output.logprobs.get(entry.request_id, [])[: len(kept)]
             updates.append(RequestUpdate(entry.request_id, kept, logprobs, request.finish_reason))
-            if request.finish_reason == "error":  # a NaN can spread to all of its blocks
-                self.pool.uncache(request.block_ids)
             if request.finish_reason:
-                self.abort(entry.request_id)
+                self._finish(request)
         return updates
+
+    def count_as_wasted(self, num_tokens: int) -> None:
+        """For committed tokens that turn out to follow a stop string."""
+        self.stats.generated_tokens -= num_tokens
+        self.stats.wasted_tokens += num_tokens
+
+    def _finish(self, request: Request) -> None:
+        if request.finish_reason == "error":  # a NaN can spread to all of its blocks
+            self.pool.uncache(request.block_ids)
+        self.abort(request.request_id)  # subclasses count on every request leaving through it
 
     def _share_among_running(self) -> Shares:
         shares: Shares = {}
@@ -156,14 +165,17 @@ class Scheduler:
             self.pool.uncache(request.block_ids[request.num_found_blocks :])
         self.pool.release(request)
         self.finished_ids.append(request.request_id)
+        if request.call:
+            request.call.last_plan = self._plans_written
         request.num_computed_tokens = request.num_sent_tokens = request.num_sent_blocks = 0
 
     def _admit_waiting(self, budget: int) -> Shares:
         shares: Shares = {}
         while self.waiting and budget > 0 and len(self.running) < self.config.max_num_seqs:
-            if not self.pool.admit(self.waiting[0]):
+            request = next_in_line(self.waiting, self.running)
+            if not self.pool.admit(request):
                 break  # nobody jumps the queue, or a long prompt might wait for ever
-            request = self.waiting.popleft()
+            self.waiting.remove(request)
             self.running.append(request)
             request.num_computed_tokens = request.num_cached_blocks * self.config.block_size
             self.stats.cached_tokens += request.num_computed_tokens
@@ -174,6 +186,8 @@ class Scheduler:
     def _propose_drafts(self, shares: Shares) -> Drafts:
         """Spend what is left of the budget and the pool on guesses. They never preempt."""
         config = self.config
+        if not config.num_speculative_tokens:
+            return {}
         # Alone, a request checks a guess almost for free. In a batch, it needs better evidence.
         min_match = min(len(shares), NGRAM)
         guesses: Drafts = {}
@@ -206,12 +220,12 @@ class Scheduler:
             return 1
 
         def tokens_written(request: Request, num_steps: int) -> int:
-            return request.num_computed_tokens + min(num_steps, request.num_tokens_left)
+            return request.num_computed_tokens + min(num_steps, request.num_steps_left)
 
         def blocks_missing(num_steps: int) -> int:
             return sum(self.pool.num_missing(r, tokens_written(r, num_steps)) for r in shares)
 
-        num_steps = min(self.config.mega_step_size, max(r.num_tokens_left for r in shares))
+        num_steps = min(self.config.mega_step_size, max(r.num_steps_left for r in shares))
         while blocks_missing(num_steps) > self.pool.num_free:  # one step is already paid for
             num_steps -= 1
         for request in shares:
@@ -246,4 +260,4 @@ class Scheduler:
 
 
 def _is_decoding(request: Request) -> bool:
-    return request.num_computed_tokens == request.num_tokens - 1
+    return request.num_computed_tokens >= request.num_tokens - 1

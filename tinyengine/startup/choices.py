@@ -17,7 +17,7 @@ from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.models.base import Model
 from tinyengine.runner.graphs import CpuGraphs, StepGraphs
-from tinyengine.startup.self_check import check_backend, check_graphs, check_kernels
+from tinyengine.startup.self_check import NewRunner, check_backend, check_graphs, check_kernels
 
 T = TypeVar("T")
 
@@ -96,7 +96,7 @@ def choose_backend(name: str, spec: AttentionSpec, graph_mode: str = "off") -> A
 
 
 def choose_graphs(
-    config: EngineConfig, model: Model, backend: AttentionBackend, max_model_len: int
+    config: EngineConfig, model: Model, backend: AttentionBackend, new_runner: NewRunner
 ) -> StepGraphs | None:
     mode, on_gpu = config.graph_mode, is_gpu(model.device)
     # On a CPU a replay pays only if the step is all launches: recording a PyTorch op saves nothing.
@@ -106,7 +106,7 @@ def choose_graphs(
         mode = "cuda" if on_gpu else "off"
     if mode == "off":
         return None
-    check = partial(check_graphs, mode, model, backend, config, max_model_len)
+    check = partial(check_graphs, mode, new_runner, config)
     if on_gpu and not _passes(check, f"graph_mode={mode!r}", config.graph_mode):
         return None
     return StepGraphs(mode, model.device)

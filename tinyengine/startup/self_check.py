@@ -5,7 +5,9 @@ them before it trusts them. Each check raises if the two ways differ.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,15 +18,15 @@ from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
-from tinyengine.models.base import Model
 from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
 from tinyengine.runner.device import upload
-from tinyengine.runner.graphs import Step, StepGraphs
+from tinyengine.runner.graphs import RunStep, StepGraphs
 from tinyengine.runner.mega_step import Window
 from tinyengine.runner.model_runner import ModelRunner
 from tinyengine.runner.sampler import build_sampling_batch
 
 STEPS = 4
+NewRunner = Callable[[EngineConfig, int], ModelRunner]  # takes num_blocks; it has no graphs
 
 
 def check_kernels(kernels: Kernels) -> None:
@@ -41,24 +43,21 @@ def check_backend(backend: AttentionBackend) -> None:
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
 
 
-def check_graphs(
-    mode: str, model: Model, backend: AttentionBackend, config: EngineConfig, max_model_len: int
-) -> None:
+def check_graphs(mode: str, new_runner: NewRunner, config: EngineConfig) -> None:
     """Compare a window of the real model, replayed, with the same window run eagerly."""
-    config = replace(config, max_num_seqs=3, mega_step_size=STEPS)
-    (tokens, logprobs), (eager_tokens, eager_logprobs) = (
-        _decode(graphs(mode, model.device), model, backend, config, max_model_len)
-        for graphs in (StepGraphs, _Uncaptured)
+    config = replace(config, max_num_seqs=3, max_num_batched_tokens=4, mega_step_size=STEPS)
+    (tokens, values), (eager_tokens, eager_values) = (
+        _decode(partial(graphs, mode), new_runner, config) for graphs in (StepGraphs, _Uncaptured)
     )
     if tokens != eager_tokens:
         raise AssertionError(f"the graph gave tokens {tokens}, and eager mode {eager_tokens}")
-    torch.testing.assert_close(logprobs, eager_logprobs, atol=0.02, rtol=0.02, equal_nan=True)
+    torch.testing.assert_close(values, eager_values, atol=0.02, rtol=0.02, equal_nan=True)
 
 
 class _Uncaptured(StepGraphs):
     """Eager mode with a graph's padded shapes, so that both round alike."""
 
-    def _capture(self, window: Window, step: Step) -> Step:
+    def _capture(self, window: Window, step: RunStep) -> RunStep:
         return step
 
 
@@ -120,14 +119,15 @@ def _attend(backend: AttentionBackend, rounding: torch.dtype) -> Tensor:
 
 
 def _decode(
-    graphs: StepGraphs, model: Model, backend: AttentionBackend, config: EngineConfig, limit: int
-) -> tuple[dict[int, list[int]], list[float]]:
-    """The tokens and logprobs of three requests and a padding row, in a KV cache of their own."""
+    new_graphs: Callable[[torch.device], StepGraphs], new_runner: NewRunner, config: EngineConfig
+) -> tuple[dict[int, list[int]], tuple[list[float], Tensor]]:
+    """Three requests and a padding row: their tokens, their logprobs, and their own KV cache."""
+    width = config.blocks_for(config.block_size + STEPS)
+    runner = new_runner(config, 3 * width)
+    runner.graphs, limit = new_graphs(runner.device), runner.max_model_len
     start = max(0, min(config.block_size - 2, limit - STEPS - 1))
-    width = config.blocks_for(start + STEPS + 1)
-    runner = ModelRunner(model, config, limit, 3 * width, backend, graphs)
     # Random keys and values stand in for the prompts'.
-    runner.kv_cache.normal_(generator=torch.Generator(model.device).manual_seed(0))
+    runner.kv_cache.normal_(generator=torch.Generator(runner.device).manual_seed(0))
     new, scheduled = [], []
     for row in range(3):
         computed, blocks = start // (row + 1), list(range(1 + row, 1 + 3 * width, 3))
@@ -139,4 +139,4 @@ def _decode(
         )
     output = runner.execute(SchedulerOutput(scheduled, new, num_steps=STEPS))
     logprobs = [p for steps in output.logprobs.values() for step in steps for p in step.values()]
-    return output.sampled_token_ids, logprobs
+    return output.sampled_token_ids, (logprobs, runner.kv_cache[:, :, 1:])  # all but the scratch

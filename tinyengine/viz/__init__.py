@@ -2,6 +2,7 @@
 
 from tinyengine.viz.explorer import Explorer, slider
 from tinyengine.viz.figures import flat_batch, pool_map, step_grid, token_tape
+from tinyengine.viz.phases import timeline
 from tinyengine.viz.style import Picture, picture
 from tinyengine.viz.window import window_scrubber, window_step
 
@@ -13,6 +14,7 @@ __all__ = [
     "pool_map",
     "slider",
     "step_grid",
+    "timeline",
     "token_tape",
     "window_scrubber",
     "window_step",

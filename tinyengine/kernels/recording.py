@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_leaves
 
+from tinyengine.kernels.interface import next_power_of_two
 from tinyengine.kernels.launch import LAUNCH_OP, Launch
-from tinyengine.runner.device import next_power_of_two
 
 
 class Pool:
@@ -72,6 +72,25 @@ class Recording(dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would spend seconds on importing PyTorch's compiler
+
+
+class RecordedInUse:
+    """The first real step is the warm-up, the second is recorded, and the rest replay it."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.is_warm = pool, False
+        self.recording: Recording | None = None
+
+    def __call__(self, step: Callable[[], None]) -> None:
+        if self.recording:
+            self.recording.replay()
+        elif self.is_warm:
+            recording = Recording(self.pool)
+            recording.run(step)
+            self.recording = recording
+        else:
+            step()
+            self.is_warm = True
 
 
 def _run_into(call: Callable[[], Any], recorded: Any) -> None:

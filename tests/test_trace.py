@@ -85,6 +85,18 @@ def test_nothing_is_left_behind_even_after_an_error(make_llm):
     assert len(outer.steps) == len(inner.steps) == 2
 
 
+def test_recordings_may_end_in_any_order(make_llm):
+    llm = make_llm()
+    before = set(vars(llm.engine.scheduler))
+    first, second = trace.record(llm), trace.record(llm)
+    runs = first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    llm.generate(PROMPTS, PARAMS)
+    second.__exit__(None, None, None)
+    assert [len(run.steps) for run in runs] == [0, 2]
+    assert set(vars(llm.engine.scheduler)) == before
+
+
 def test_only_an_engine_can_be_recorded():
     with pytest.raises(TypeError, match="LLM or an Engine"), trace.record("gpt2"):
         pass

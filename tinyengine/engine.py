@@ -71,7 +71,9 @@ class Engine:
 
     @property
     def _depth(self) -> int:
-        return getattr(self.runner, "max_plans_in_flight", 1)
+        runner: Any = self.runner
+        # Its class is asked, so that a reader's wrapper does not pass for the runner inside it.
+        return runner.max_plans_in_flight if hasattr(type(runner), "max_plans_in_flight") else 1
 
     def _launch(self, plan: SchedulerOutput) -> None:
         runner: Any = self.runner

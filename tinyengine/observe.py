@@ -6,30 +6,41 @@ and a reader's own scheduler or runner is seen just as ours is.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 
-class _Shadow(partial[Any]):
-    """A watcher, bound to the method that it watches."""
+@dataclass(eq=False)
+class _Shadow:
+    watcher: Callable[..., Any] | None  # None once its block has ended
+    method: Callable[..., Any]
+    was_objects_own: bool  # and not its class's
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if watcher := self.watcher:
+            return watcher(self.method, *args, **kwargs)
+        return self.method(*args, **kwargs)
 
 
 @contextmanager
 def around(owner: Any, name: str, watcher: Callable[..., Any]) -> Iterator[None]:
     """Send `owner.name(...)` to `watcher(method, ...)`. A name that is missing is an error."""
-    own, shadow = vars(owner).get(name), _Shadow(watcher, getattr(owner, name))
+    shadow = _Shadow(watcher, getattr(owner, name), name in vars(owner))
     try:
         setattr(owner, name, shadow)
         yield
     finally:
-        if vars(owner).get(name) is shadow:  # else the caller has put something there since
-            delattr(owner, name)
-            if own is not None:
-                setattr(owner, name, own)
+        # Another thread's watcher, or the caller's patch, may lie on top of this one by now.
+        shadow.watcher = None
+        while isinstance(top := vars(owner).get(name), _Shadow) and top.watcher is None:
+            if top.was_objects_own:
+                setattr(owner, name, top.method)
+            else:
+                delattr(owner, name)
 
 
 def unwatched(method: Any) -> Any:
     """The method under any watchers. They change nothing, so they are not a reader's override."""
     while isinstance(method, _Shadow):
-        method = method.args[0]
+        method = method.method
     return method

@@ -42,7 +42,7 @@ def watch_phases(engine: Any, dispatcher: Any, enter: Enter) -> Iterator[None]:
                 batch := getattr(runner, "batch", None), PersistentBatch
             ):  # or a reader's
                 points.append((batch, "update", "prepare"))
-        elif getattr(runner, "max_plans_in_flight", 1) > 1:  # its steps run in other processes
+        elif hasattr(type(runner), "max_plans_in_flight"):  # its steps run in other processes
             points += [(runner, "launch", "prepare"), (runner, "collect", "readback")]
         else:
             points.append((runner, "execute", "step"))

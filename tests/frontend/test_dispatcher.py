@@ -178,6 +178,15 @@ def test_ctrl_c(folder, make_llm, assert_sound, monkeypatch):
     assert kept.traceback and llm.stats.generated_tokens - before == 3 * 7
 
 
+def test_close_in_the_middle_of_this_threads_step(folder, make_llm, monkeypatch):
+    """As a handler of SIGTERM would."""
+    llm = make_llm(folder)
+    strike(monkeypatch, llm.engine.runner, "decode_step", llm.close)
+    with pytest.raises(RuntimeError, match="has been closed"):
+        llm.generate(PROMPTS, LONG)
+    assert not hasattr(llm.engine.runner, "kv_cache")
+
+
 def test_a_second_ctrl_c_during_the_clean_up(folder, make_llm, assert_sound, monkeypatch):
     llm = make_llm(folder)
     strike(monkeypatch, llm.engine.runner, "execute", raiser(KeyboardInterrupt), call=2)

@@ -122,6 +122,15 @@ def test_calls_take_turns_and_each_keeps_its_order():
     assert [queue.step() for _ in range(3)] == ["b0 c0 a4 b1", "a5 b2 a6 b3", "a7 a8"]
 
 
+def test_a_call_gets_its_turn_wherever_a_policy_has_put_it():
+    queue = Queue(rows=2)
+    queue.send("a", 9)
+    queue.step()
+    queue.send("b", 1)
+    queue.scheduler.waiting.rotate(3)
+    assert "b0" in queue.step()
+
+
 def test_a_stream_of_small_calls_does_not_starve_a_large_one():
     queue, served = Queue(rows=1), []
     queue.send("a", 9)

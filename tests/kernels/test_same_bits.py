@@ -83,7 +83,8 @@ def check(toy, make_llm):
 def test_any_schedule_gives_the_same_bits(check, family):
     rng = random.Random(family)
     totals = check(family, rng, [draw_options(rng) for _ in range(12)])
-    assert totals["preemptions"] and totals["cached_tokens"] and totals["accepted_tokens"]
+    assert totals["preemptions"] and totals["cached_tokens"] and totals["drafted_tokens"]
+    assert totals["accepted_tokens"] or family != "llama"  # not every toy repeats itself
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])

@@ -27,6 +27,7 @@ class Dispatcher:
         # Each turn has a new lock, and holds it. With one lock for all, the thread that has just
         # let go would take it again before any other had woken.
         self._turn = threading.Lock()
+        self._turns_thread: int | None = None
         self._guard = threading.RLock()  # held only to start a turn
         self._cut_short = False
         self._pid = os.getpid()
@@ -55,6 +56,8 @@ class Dispatcher:
             generation.error = RuntimeError(f"{generation.name} was cancelled")
         self._inbox.extend(unfinished)
         self._tidy()
+        if self.closed:
+            self.close()
 
     def close(self) -> None:
         if self._is_lost_to_a_fork():
@@ -63,6 +66,8 @@ class Dispatcher:
             self.closed = True
         if stop_waiting := getattr(self.engine.runner, "stop_waiting", None):
             stop_waiting()  # for a pipeline's stage, which may hang
+        if self._turn.locked() and self._turns_thread == threading.get_ident():
+            return  # a signal handler, in the middle of a step: that call's `cancel` will finish
         with self._turn:
             if not self._is_released:
                 self._is_released = True
@@ -114,7 +119,7 @@ class Dispatcher:
             with self._guard:
                 if self.closed or self._turn.locked():
                     return False
-                self._turn = mine
+                self._turn, self._turns_thread = mine, threading.get_ident()
             # Ctrl-C can strike between any two lines, so a half-done turn is never repaired.
             if self._cut_short:
                 self._start_afresh()

@@ -37,6 +37,7 @@ def save_toy_model(
         "tie_word_embeddings": False,
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
     }
     if family != "gpt2":
         settings |= {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 96}

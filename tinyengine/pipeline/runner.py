@@ -20,13 +20,16 @@ class PipelineRunner:
             raise ValueError(
                 f"pipeline_parallel_size={num_stages}, but the model has only {num_layers} layers"
             )
-        self.max_plans_in_flight = num_stages
         self.closing = threading.Event()
         self.link = Link(checkpoint, config, self.closing)
         self.num_blocks = self.link.num_blocks
         self.checkpoint, self.config = checkpoint, replace(config, num_blocks=self.num_blocks)
         self.stats = Stats()
         self.epoch = self.answered_epoch = 0
+
+    @property
+    def max_plans_in_flight(self) -> int:
+        return self.config.pipeline_parallel_size
 
     def launch(self, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         # Whoever pressed Ctrl-C may have been waiting for a stage that hangs.

@@ -63,8 +63,9 @@ class OverlapScheduler(Scheduler):
         )
 
     def _has_same_rows(self, plan: SchedulerOutput) -> bool:
-        """Whether it decodes every running request, and none has ended or been aborted since."""
-        if self.finished_ids or len(plan.scheduled) != len(self.running):
+        """Whether it decodes the running requests in their order, and none has left since."""
+        rows = [entry.request_id for entry in plan.scheduled]
+        if self.finished_ids or rows != [request.request_id for request in self.running]:
             return False
         pairs = zip(plan.scheduled, self.running, strict=True)
         return all(entry.num_computed_tokens >= request.num_tokens - 1 for entry, request in pairs)

@@ -11,6 +11,7 @@ from tinyengine.protocol import NON_FINITE, Logprobs
 class Call:
     """Requests that were sent together. Calls take turns, as `turns.py` describes."""
 
+    num_requests: int = 0  # running or waiting
     last_plan: int = -1  # the number of the latest plan when one of them last left
 
 

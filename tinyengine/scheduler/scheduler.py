@@ -59,11 +59,15 @@ class Scheduler:
         request.num_earlier_plans = self._plans_written
         self.requests[request.request_id] = request
         self.waiting.append(request)
+        if request.call:
+            request.call.num_requests += 1
 
     def abort(self, request_id: int) -> None:
         """Drop a request. One that has already ended is left alone."""
         request = self.requests.pop(request_id, None)
         self.proposers.pop(request_id, None)
+        if request and request.call:
+            request.call.num_requests -= 1
         if request in self.running:
             self._evict(request)
         elif request is not None:

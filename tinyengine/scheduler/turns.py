@@ -10,7 +10,8 @@ def next_in_line(waiting: deque[Request], running: list[Request]) -> Request:
 
     So a small call passes a large one that is under way, and neither can starve the other.
     """
-    if waiting[0].call is waiting[-1].call:  # one call, but for a few preempted requests
+    call = waiting[0].call
+    if call is None or call.num_requests == len(waiting) + len(running):  # it is the only one
         return waiting[0]
     num_running = Counter(request.call for request in running)
     firsts = {request.call: request for request in reversed(waiting)}

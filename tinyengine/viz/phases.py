@@ -41,5 +41,7 @@ def timeline(run: Run, start_ms: float = 0, end_ms: float | None = None) -> tupl
     title = (
         f"Host {totals[False]:.1f} ms and device {totals[True]:.1f} ms, of {end_ms - start_ms:.1f}"
     )
+    if not any(span.on_device for span in run.spans):
+        title = f"{end_ms - start_ms:.1f} ms on the host. The steps ran out of its sight"
     ax.set_title(title)
     return figure, f"A timeline. {title}. {'; '.join(labels)}."

@@ -8,7 +8,7 @@ NBVAL := --nbval --nbval-current-env --nbval-cell-timeout 600 --nbval-sanitize-w
 # Notebook kernels are started as plain `python`.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo book rebuild-book site test test-offline lint
+.PHONY: demo book rebuild-book site test test-offline lint gpu-report
 
 demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
@@ -31,6 +31,11 @@ test: lint site
 # The tests that need no model from the Hub.
 test-offline: lint
 	HF_HUB_OFFLINE=1 $(PYTEST) tests tinyengine --doctest-modules -m "not download"
+
+# The GPU tests and the benchmark's ladder, written to gpu-report.md.
+gpu-report: .venv/.engine
+	$(INSTALL) "pytest>=9"
+	$(BIN)/python -m tinyengine.bench.gpu_report
 
 lint: .venv/.test
 	$(BIN)/ruff check .

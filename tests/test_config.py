@@ -35,7 +35,7 @@ ENGINE = {
     "max_num_batched_tokens": ([None, 1], [0], [True]),
     "max_model_len": ([None, 2], [1], ["4k"]),
     "enable_prefix_caching": ([False], [], ["false"]),
-    "kernels": (["torch", "numba"], ["cpu"], [None]),
+    "kernels": (["torch", "numba", "triton"], ["cpu"], [None]),
     "attention_backend": (["torch", "numba", "triton", "flashinfer"], ["flash"], [None]),
     "graph_mode": (["off", "cuda", "replay"], ["on"], [False]),
     "compile": ([True], [], [1]),

@@ -178,7 +178,7 @@ def test_each_piece_of_carried_state_matters(folder, make_llm, params, monkeypat
 
 def test_a_launch_never_waits_for_the_device(make_llm, monkeypatch):
     """`meta` tensors have no values, so any look at one raises."""
-    monkeypatch.setattr("tinyengine.startup.builder.choose_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr("tinyengine.startup.choices.choose_device", lambda _: torch.device("meta"))
     monkeypatch.setattr("tinyengine.runner.model_runner.start_read_back", lambda *_: None)
     engine = make_llm(async_scheduling=True, num_blocks=9).engine
     engine.scheduler.add_request(Request(0, [1], replace(LONG, repetition_penalty=2)))
@@ -202,6 +202,27 @@ def test_a_scheduler_that_chains_nothing_gives_the_same(folder, make_llm, params
     assert isinstance(llm.engine.scheduler, OverlapScheduler)
     llm.engine.scheduler = Scheduler(llm.config, llm.engine.scheduler.num_blocks)
     assert_same(llm.generate(PROMPTS, params), make_llm(folder).generate(PROMPTS, params), 1e-9)
+
+
+def test_a_policy_that_reorders_the_rows_breaks_the_chain(folder, make_llm, expected):
+    llm, prompts = make_llm(folder, async_scheduling=True), [[5, 6, 7], [8, 9, 10]]
+    scheduler, schedule = llm.engine.scheduler, llm.engine.scheduler.schedule
+    scheduler.schedule = lambda: scheduler.running.reverse() or schedule()
+    assert ids(llm.generate(prompts, LONG)) == expected(folder, prompts, LONG)
+
+
+def test_a_wrapper_round_the_runner_is_not_bypassed(folder, make_llm):
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(runner, name)
+
+        def execute(self, plan):
+            return plans.append(plan) or runner.execute(plan)
+
+    llm, plans = make_llm(folder, async_scheduling=True), []
+    runner, llm.engine.runner = llm.engine.runner, Wrapper()
+    llm.generate(PROMPTS[3], LONG)
+    assert len(plans) == 6
 
 
 def test_drafts_are_refused(tmp_path):

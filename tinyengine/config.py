@@ -93,7 +93,7 @@ class EngineConfig:
     max_num_batched_tokens: int | None = option(None, int, "tokens in one forward pass", low=1)
     max_model_len: int | None = option(None, int, "the longest prompt plus output", low=2)
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of prompts that start alike")
-    kernels: str = choice("the kernels for everything but attention", "torch", "numba")
+    kernels: str = choice("the kernels for everything but attention", "torch", "numba", "triton")
     attention_backend: str = choice(
         "the attention kernels", "torch", "numba", "triton", "flashinfer"
     )

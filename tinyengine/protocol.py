@@ -9,6 +9,7 @@ SCRATCH_BLOCK = 0
 
 # Stands in for a sampled token when the logits held a NaN or an infinity.
 NON_FINITE = -2
+NO_TOKEN = -1  # what a row of a window records once it has ended
 
 Logprobs = dict[int, float]  # token id -> log probability, at one position
 

@@ -17,8 +17,8 @@ from tinyengine.attention.metadata import AttentionMetadata
 from tinyengine.config import check_type
 from tinyengine.observe import around
 from tinyengine.phases import Span, Stopwatch, watch_phases
-from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput
-from tinyengine.runner.mega_step import NO_TOKEN, Window
+from tinyengine.protocol import NO_TOKEN, ModelRunnerOutput, SchedulerOutput
+from tinyengine.runner.mega_step import Window
 from tinyengine.runner.model_runner import ModelRunner
 from tinyengine.runner.overlap import OverlapRunner
 
@@ -84,6 +84,8 @@ class Run:
     spans: list[Span] = field(default_factory=list, compare=False)  # once the recording has ended
 
     def __repr__(self) -> str:
+        if self.spans and not self.steps:
+            return f"<Run of {len(self.spans)} timed spans>"
         return f"<Run of {len(self.names)} requests in {len(self.steps)} steps>"
 
 

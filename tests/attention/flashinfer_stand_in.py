@@ -60,4 +60,4 @@ def need_flashinfer(device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "Event", Mock())
     monkeypatch.setattr(torch.cuda, "current_stream", Mock())
-    monkeypatch.setattr(flashinfer_backend, "check_card", lambda spec: None)
+    monkeypatch.setattr(flashinfer_backend, "check_card", lambda dtype, device: None)

@@ -62,6 +62,16 @@ def test_bfloat16_is_right_on_a_gpu_and_refused_in_the_interpreter(device, batch
 
 
 @on_each_device
+@pytest.mark.parametrize("batch", BATCHES)
+def test_the_small_tiles_of_a_card_without_tensor_cores(device, batch):
+    need_triton(device)
+    spec = make_spec(device, head_dim=128, kv_heads=1)
+    backend = TritonBackend(spec)
+    backend.has_tensor_cores = False
+    PagedCase(spec, *BATCHES[batch]).check(backend)
+
+
+@on_each_device
 def test_a_window_that_crosses_blocks_and_tiles(device):
     need_triton(device)
     spec = make_spec(device, block_size=4, kv_heads=1)

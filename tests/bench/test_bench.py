@@ -121,6 +121,7 @@ def test_the_ladder(device, toy, expected, capsys, monkeypatch, tmp_path):
     assert [row["plans"] for row in rows] == [127, 127, 127, 64, 32, 16, 8, 8]
     wanted = expected(toy(), workloads.latency(2, 200).prompts, SamplingParams())
     assert {row["hash"] for row in rows} == {output_hash(wanted)}
+    assert len({row["launches"] for row in rows}) == 1 and rows[0]["launches"] > 2 * 10
     assert "window of 16" in report.table(rows) and "window of 16" in plot.read_text()
 
 
@@ -158,6 +159,7 @@ def test_the_summary_against_a_sum_by_hand():
         "first_token_s": 2,
         "p99_gap_s": 2,
         "passes": 3,
+        "launches": None,
         "wasted_share": 0.2,
         "bandwidth_share": 3 / 8,
         "limit_share": (2 * 40 * 20 / 1000 + 1) / 8,  # the prompts, and one read of the weights

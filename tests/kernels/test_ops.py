@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.kernels.batches import fenced, mixed_batch
 from tinyengine import SamplingParams
 from tinyengine.kernels.cpu import numba_kernels
 from tinyengine.kernels.cpu.compiler import kernel
@@ -29,12 +30,6 @@ def seeded_on_three_threads():
         torch.manual_seed(0)
         yield
     torch.set_num_threads(threads)
-
-
-def fenced(*shape):
-    """Random numbers in a view with NaN after each row, so that reading too far shows."""
-    whole = torch.full((*shape[:-1], shape[-1] + 40), math.nan)
-    return whole[..., : shape[-1]].normal_()
 
 
 def check(op, *args, tolerance=1e-5):
@@ -101,20 +96,6 @@ def test_exp_is_as_close_as_it_says():
     out = torch.empty_like(x)
     _exp_of(1, x, out)
     assert_close(out.double(), x.double().exp(), atol=0, rtol=3e-7, equal_nan=True)
-
-
-def mixed_batch(rows, vocab_size):
-    params = [
-        SamplingParams(
-            temperature=[0, 0.3, 1, 2.5, 0.8][row % 5],
-            top_k=[None, 1, 5, 40][row % 4],
-            top_p=[1, 0.9, 0.2][row % 3],
-            repetition_penalty=[1, 1, 1, 1, 1, 1.7, 0.6][row % 7],
-            seed=2**63 - 1 - row,
-        )
-        for row in range(rows)
-    ]
-    return build_sampling_batch(params, [range(0, vocab_size, 3)] * rows, vocab_size)
 
 
 @pytest.mark.parametrize("vocab_size", [*SIZES, 5003])

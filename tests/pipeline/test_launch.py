@@ -22,7 +22,7 @@ from tinyengine.loading.loader import load_model
 
 msgspec = pytest.importorskip("msgspec")
 
-from tinyengine.pipeline import job, messages, rendezvous, stage, worker  # noqa: E402
+from tinyengine.pipeline import job, messages, rendezvous, ring, stage, worker  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 PROMPTS = random_prompts(30, 4)
@@ -184,6 +184,25 @@ def test_the_stage_with_least_room_decides_num_blocks(start_in_threads):
     with patch("tinyengine.startup.builder.choose_num_blocks", side_effect=[90, 40]):
         runners = start_in_threads({}, {})
     assert [(runner.num_blocks, len(runner.kv_cache)) for runner in runners] == [(40, 1)] * 2
+
+
+@pytest.mark.parametrize(("uuids", "use_nccl"), [("ab", True), ("aa", False), (["a", None], False)])
+def test_nccl_needs_a_different_card_for_each_stage(start_in_threads, uuids, use_nccl):
+    """Each stage is alone under its launcher, and takes its first card. A CPU stands in for it."""
+    places = [(torch.device("cpu"), uuid) for uuid in uuids]
+    with patch.object(worker, "choose_stage_device", side_effect=places):
+        start_in_threads({}, {})
+    assert [call.args[-1] for call in worker.Ring.call_args_list] == [use_nccl] * 2
+
+
+def test_an_error_of_nccl_is_a_lost_connection():
+    link = ring.Ring.__new__(ring.Ring)
+    link.next, link.nccl = (
+        1,
+        Mock(**{"send.side_effect": torch.distributed.DistBackendError("gone")}),
+    )
+    with pytest.raises(ConnectionError, match="gone"):
+        link.send_hidden(torch.ones(1, 1))
 
 
 def test_stages_with_different_options_do_not_start(start_in_threads):

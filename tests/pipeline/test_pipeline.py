@@ -221,7 +221,7 @@ def test_abort_with_a_plan_in_flight(pipeline, assert_same):
     llm = pipeline(max_num_batched_tokens=4, num_blocks=24)
     dropped, other = ([llm.intake.from_prompt(p, TWELVE)] for p in random_prompts(60, 3, seed=3))
     llm.dispatcher.submit(dropped + other)
-    llm.dispatcher.wait(lambda: llm.engine._queue)
+    llm.dispatcher.wait(lambda: llm.stats.scheduler_calls)
     llm.dispatcher.cancel(dropped)
     assert llm.engine._queue
     llm.dispatcher.wait(other[0].has_ended)

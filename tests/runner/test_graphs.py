@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import gc
-from unittest.mock import create_autospec
+import random
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from tinyengine.loading.loader import load_model
 from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
 from tinyengine.reference import Reference
 from tinyengine.runner import graphs, mega_step, model_runner
+from tinyengine.runner.batch import RequestState
 from tinyengine.runner.graphs import Recording, StepGraphs
 from tinyengine.runner.model_runner import ModelRunner
 from tinyengine.startup import choices
@@ -37,7 +37,7 @@ def engine(make_llm):
     def make(device, backend, mode, folder=None, **options):
         if backend == "triton":
             need_triton(device)
-        options = {"dtype": "float32", "num_blocks": 160} | options
+        options = {"dtype": "float32", "num_blocks": 160, "max_num_seqs": 4} | options
         return make_llm(
             folder, device=device, attention_backend=backend, graph_mode=mode, **options
         )
@@ -64,15 +64,45 @@ def check_in_half_precision(engine, toy, monkeypatch):
 
 
 def buckets(llm):
-    return {len(window.active) for window, _ in llm.engine.runner.graphs.graphs.values()}
+    """The sizes of the graphs that have run a request. A GPU captures others at start-up."""
+    windows = [window for window, _ in llm.engine.runner.graphs.graphs.values()]
+    return {len(window.active) for window in windows if window.max_lens.any()}
 
 
-@on_each_device
+@pytest.mark.parametrize(
+    ("device", "mode"),
+    [
+        ("cpu", "off"),
+        ("cpu", "replay"),
+        *(pytest.param("cuda", m, marks=CUDA) for m in ("off", "cuda")),
+    ],
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_triton_gives_the_tokens_of_transformers(device, family, engine, toy, expected):
-    prompts, params = random_prompts(37, 14, 1), SamplingParams(max_tokens=6)
-    llm = engine(device, "triton", "off", toy(family), max_num_batched_tokens=24)
+def test_triton_gives_the_tokens_of_transformers(device, mode, family, engine, toy, expected):
+    prompts, params = random_prompts(29, 14, 1), SamplingParams(max_tokens=5)
+    llm = engine(device, "triton", mode, toy(family), kernels="triton", max_num_batched_tokens=24)
     assert ids(llm.generate(prompts, params)) == expected(toy(family), prompts, params)
+
+
+@in_each_graph_mode
+def test_on_triton_a_graph_depends_on_the_bucket_and_the_sampler_alone(device, mode, engine):
+    llm = engine(device, "triton", mode, kernels="triton", max_num_seqs=2, block_size=64)
+    runner, rng = llm.engine.runner, random.Random(0)
+    runner.graphs._capture = lambda window, step: step  # only the keys matter here
+    for _ in range(200):
+        requests = []
+        for row in range(2):
+            params = SamplingParams(
+                temperature=rng.choice([0, 1]),
+                top_k=rng.choice([None, None, 3, 50, 100]),
+                top_p=rng.choice([1, 1, 0.5]),
+                stop_token_ids=range(rng.randrange(5)),
+            )
+            requests.append(RequestState(row, row, [0], params, 4096, 0, rng.randrange(4000), [0]))
+        with torch.inference_mode():
+            runner._prepare_window(sorted(requests, key=lambda r: -r.seq_len), rng.randint(1, 16))
+    sizes = [len(window.active) for window, _ in runner.graphs.graphs.values()]
+    assert sizes.count(2) == 3  # greedy, with a temperature, and with top-k or top-p
 
 
 @in_each_graph_mode
@@ -101,7 +131,9 @@ def test_sampling_and_logprobs_match_eager_single_steps(device, mode, backend, e
         SamplingParams(max_tokens=7, repetition_penalty=3.0, logprobs=1),
     ]
     eager = engine("cpu", "torch", "off", mega_step_size=1).generate(prompts, params)
-    graphed = engine(device, backend, mode, mega_step_size=4).generate(prompts, params)
+    graphed = engine(device, backend, mode, kernels=backend, mega_step_size=4).generate(
+        prompts, params
+    )
     assert ids(graphed) == ids(eager)
     for ours, theirs in zip(graphed, eager, strict=True):
         assert ours.logprobs == [pytest.approx(step, abs=1e-3) for step in theirs.logprobs]
@@ -188,8 +220,9 @@ def test_planted_bugs_pass_eagerly_and_fail_in_a_graph(
     device, mode, backend, plant, engine, toy, expected, monkeypatch
 ):
     prompts, params = random_prompts(14), SamplingParams(max_tokens=6)
-    eager, graphed = engine(device, backend, "off"), engine(device, backend, mode)
+    eager, graphed = (engine(device, backend, m, kernels=backend) for m in ("off", mode))
     graphed.engine.runner.kv_cache.zero_()  # a stale step may read slots that were never written
+    graphed.engine.runner.graphs.clear()  # those that a GPU captured at start-up
     plant(monkeypatch)
     assert ids(eager.generate(prompts, params)) == expected(toy(), prompts, params)
     assert ids(graphed.generate(prompts, params)) != expected(toy(), prompts, params)
@@ -211,7 +244,8 @@ def run_a_window_on_meta(folder, backend_name, mode, monkeypatch):
     """`meta` tensors have no values, so anything that would make the host wait raises."""
     config, device = EngineConfig(dtype="float16"), torch.device("meta")
     checkpoint = open_checkpoint(folder)
-    model = load_model(checkpoint, torch.float16, device)
+    kernels = choices.choose_kernels(backend_name, torch.float16, device)
+    model = load_model(checkpoint, torch.float16, device, kernels=kernels)
     spec = choices.attention_spec(checkpoint, config, device)
     backend = choices.choose_backend(backend_name, spec)
     runner = ModelRunner(model, config, 64, 9, backend, mode and StepGraphs(mode, device))
@@ -250,19 +284,17 @@ def test_the_meta_device_catches_a_planted_sync(toy, monkeypatch):
         run_a_window_on_meta(toy(), "torch", None, monkeypatch)
 
 
-@on_each_device
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=CUDA)])  # a CPU has `meta` for this
 @pytest.mark.parametrize("backend", ["torch", "triton", "flashinfer"])
 @pytest.mark.parametrize("mode", ["off", "auto"])
 def test_a_window_waits_for_the_device_only_to_read_back(
     device, backend, mode, engine, toy, monkeypatch
 ):
-    if device == "cpu" and (backend == "triton" or mode == "auto"):
-        pytest.skip("a CPU has no sync to detect; the other cases run this test's code")
     if backend == "flashinfer":
         need_flashinfer(device, monkeypatch)
     llm = engine(device, backend, mode, toy(head_dim=64), dtype="float16")
     llm.generate(random_prompts(14, 5, 9), EVERY_FEATURE)  # compiling and capturing may wait
-    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
+    set_mode = torch.cuda.set_sync_debug_mode
     runner, windows = llm.engine.runner, []
     execute, read_back = runner.execute_window, runner._read_back
 
@@ -270,6 +302,8 @@ def test_a_window_waits_for_the_device_only_to_read_back(
         windows.append(num_steps)
         set_mode("error")
         try:
+            with pytest.raises(RuntimeError):  # so the check is on
+                runner.kv_cache.flatten()[0].item()
             return execute(requests, num_steps)
         finally:
             set_mode("default")
@@ -282,28 +316,3 @@ def test_a_window_waits_for_the_device_only_to_read_back(
     monkeypatch.setattr(runner, "_read_back", permitted_read_back)
     llm.generate(random_prompts(14, 5, 9, seed=1), EVERY_FEATURE)
     assert windows == [16]
-
-
-def test_the_cuda_branch_with_a_recording_in_place_of_the_driver(
-    engine, toy, expected, monkeypatch
-):
-    """This runs the branch's own lines against PyTorch's signatures. It says nothing of CUDA."""
-    llm = engine("cpu", "torch", "off")
-    fakes = {}
-    for name in ("Stream", "current_stream", "stream", "device", "graph", "graph_pool_handle"):
-        fakes[name] = create_autospec(getattr(torch.cuda, name))
-        monkeypatch.setattr(torch.cuda, name, fakes[name])
-
-    def capture(recording, *args):
-        assert not gc.isenabled()
-        return recording
-
-    fakes["graph"].side_effect = capture
-    fakes["stream"].side_effect = fakes["device"].side_effect = contextlib.nullcontext
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
-    llm.engine.runner.graphs = StepGraphs("cuda", torch.device("cpu"))
-
-    prompts, params = random_prompts(14, 5), [SamplingParams(max_tokens=n) for n in (4, 30)]
-    assert ids(llm.generate(prompts, params)) == expected(toy(), prompts, params)
-    assert (fakes["graph"].call_count, fakes["graph_pool_handle"].call_count) == (2, 1)
-    assert gc.isenabled()

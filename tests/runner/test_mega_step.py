@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 
+from tests.devices import CUDA, need_triton, on_each_device
 from tests.helpers import FAMILIES, ids, random_prompts
 from tinyengine import SamplingParams, output_hash
 from tinyengine.protocol import SCRATCH_BLOCK
@@ -11,15 +12,27 @@ from tinyengine.runner.mega_step import NO_TOKEN
 PROMPTS = random_prompts(3, 16, 29, 14, 7, 22, 10, 31)
 
 
-@pytest.mark.parametrize("block_size", [1, 4, 7, 16])
-def test_each_delta_equals_a_full_rebuild(make_llm, expected, toy, monkeypatch, block_size):
+def on_triton(device):
+    """The options for the fused step. Attention is PyTorch's, quicker than interpreting."""
+    need_triton(device)
+    options = {"kernels": "triton", "attention_backend": "torch", "graph_mode": "off"}
+    return options | {"device": device, "dtype": "float32", "num_blocks": 200}
+
+
+@pytest.mark.parametrize(
+    ("block_size", "fused_on"),
+    [*((size, None) for size in (1, 4, 7, 16)), (7, "cpu"), pytest.param(7, "cuda", marks=CUDA)],
+)
+def test_each_delta_equals_a_full_rebuild(
+    make_llm, expected, toy, monkeypatch, block_size, fused_on
+):
     [free_run] = expected(toy(), PROMPTS[:1], SamplingParams(max_tokens=40))
     params = [
         SamplingParams(max_tokens=40, stop_token_ids=[free_run[6]]),
         SamplingParams(max_tokens=21),
         SamplingParams(max_tokens=40),
     ]
-    llm = make_llm(block_size=block_size)
+    llm = make_llm(block_size=block_size, **on_triton(fused_on) if fused_on else {})
     runner, seen_active = llm.engine.runner, set()
     execute_window, decode_step = runner.execute_window, runner.decode_step
 
@@ -82,9 +95,15 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", BUGS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_planted_bug_changes_the_hash(make_llm, expected, toy, monkeypatch, family, bug):
-    llm, params = make_llm(toy(family)), SamplingParams(max_tokens=17)
+@pytest.mark.parametrize(
+    ("family", "fused_on"),
+    [*((f, None) for f in FAMILIES), ("llama", "cpu"), pytest.param("llama", "cuda", marks=CUDA)],
+)
+def test_a_planted_bug_changes_the_hash(
+    make_llm, expected, toy, monkeypatch, family, fused_on, bug
+):
+    llm = make_llm(toy(family), **on_triton(fused_on) if fused_on else {})
+    params = SamplingParams(max_tokens=17)
     runner = llm.engine.runner
     runner.kv_cache.zero_()  # so that a slot which was never written reads as numbers
 
@@ -96,6 +115,15 @@ def test_a_planted_bug_changes_the_hash(make_llm, expected, toy, monkeypatch, fa
     monkeypatch.setattr(runner, "decode_step", buggy_step)
     reference = output_hash(expected(toy(family), PROMPTS[:3], params))
     assert (output_hash(llm.generate(PROMPTS[:3], params)) == reference) == (bug == "none")
+
+
+@on_each_device
+def test_the_fused_step_gives_way_to_a_patched_delta(device, make_llm, expected, toy, monkeypatch):
+    llm, calls, real = make_llm(**on_triton(device)), [], mega_step.advance_metadata
+    monkeypatch.setattr(mega_step, "advance_metadata", lambda *args: calls.append(real(*args)))
+    params = SamplingParams(max_tokens=6)
+    assert ids(llm.generate(PROMPTS[:1], params)) == expected(toy(), PROMPTS[:1], params)
+    assert len(calls) == 5
 
 
 def test_a_fresh_runner_needs_only_the_plans(make_llm, monkeypatch):

@@ -31,6 +31,7 @@ def start(device, make_llm, monkeypatch):
     """An LLM that goes through a GPU's start-up, even on a CPU."""
     monkeypatch.setattr(choices, "is_gpu", lambda device: True)
     defaults = {"dtype": "float32", "graph_mode": GRAPH_MODE[device], "num_blocks": 16}
+    defaults |= {"max_num_seqs": 2, "kernels": "torch"}  # interpreting takes time
     return lambda folder=None, **options: make_llm(folder, device=device, **defaults | options)
 
 
@@ -71,7 +72,8 @@ BUGS = [misses_the_newest_token, stops_at_a_planned_length, assumes_that_blocks_
 @on_each_device
 def test_auto_takes_triton_and_graphs_when_they_pass(device, start, toy, expected):
     need_triton(device)
-    llm = start(graph_mode="auto" if device == "cuda" else "replay")
+    llm = start(kernels="auto", graph_mode="auto" if device == "cuda" else "replay")
+    assert llm.engine.runner.kernels.name == "triton"
     assert (backend_of(llm), llm.engine.runner.graphs.mode) == ("TritonBackend", GRAPH_MODE[device])
     assert llm.stats.forward_passes == 0  # the check left no trace
     assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
@@ -115,7 +117,8 @@ def test_flashinfer_is_next_in_line(device, start, toy, monkeypatch):
 
 @on_each_device
 def test_auto_passes_over_what_cannot_take_the_model_in_silence(device, start, toy):
-    assert backend_of(start(dtype="float64")) == "TorchBackend"
+    assert backend_of(llm := start(dtype="float64", kernels="auto")) == "TorchBackend"
+    assert llm.engine.runner.kernels.name == "torch"
     assert backend_of(start(toy(head_dim=8), dtype="float16")) == "TorchBackend"
 
 
@@ -125,7 +128,7 @@ def test_auto_warns_of_a_broken_installation(start, monkeypatch):
         raise OSError("libcudart.so is missing")
 
     monkeypatch.setattr(FlashInferBackend, "__init__", broken)
-    with pytest.warns(UserWarning, match="flashinfer did not load.*libcudart"):
+    with pytest.warns(UserWarning, match="flashinfer' did not load.*libcudart"):
         assert backend_of(start(dtype="float64", graph_mode="off")) == "TorchBackend"
 
 
@@ -165,6 +168,7 @@ def test_the_check_passes_at_the_limits_of_the_options(device, options, start, t
     [
         ({"graph_mode": "cuda"}, "needs a CUDA device"),
         ({"kernels": "numba"}, "takes float32 on a CPU, not torch.float64"),
+        ({"kernels": "triton"}, "kernels='triton': .*(float64|needs triton)"),
         ({"attention_backend": "numba"}, "takes float32 on a CPU"),
         ({"attention_backend": "flashinfer", "dtype": "float16"}, "'flashinfer'.*head sizes"),
         ({"attention_backend": "flashinfer", "graph_mode": "replay"}, "cannot record"),
@@ -208,6 +212,65 @@ def test_a_planted_wrong_kernel_is_caught(op, make_llm, toy, expected, monkeypat
     assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
 
 
+@on_each_device
+@pytest.mark.parametrize("op", ["add_norm", "norm_rotate", "activate", "sample", "finish_step"])
+def test_a_planted_wrong_triton_kernel_is_caught(device, op, start, monkeypatch):
+    need_triton(device)
+    from tinyengine.kernels import gpu
+
+    def wrong(*args):
+        result = right(*args)
+        if op == "finish_step":
+            return args[0].metadata.slot_mapping[0].add_(1)
+        return tree_map(lambda x: x.roll(1, -1), result)
+
+    right = getattr(gpu, op)
+    monkeypatch.setattr(gpu, op, wrong)
+    options = {"dtype": "float16", "attention_backend": "torch", "graph_mode": "off"}
+    with pytest.warns(UserWarning, match="kernels='triton' failed its start-up check: Assertion"):
+        assert start(kernels="auto", **options).engine.runner.kernels.name == "torch"
+
+
+@on_each_device
+def test_no_ordinary_request_waits_for_a_capture(device, start, toy, expected):
+    need_triton(device)
+    llm = start(max_num_seqs=3, num_blocks=40, mega_step_size=2)
+    before = dict(llm.engine.runner.graphs.graphs)
+    assert sorted(len(window.active) for window, _ in before.values()) == [1, 2, 4]
+    prompts = random_prompts(2, 9, 270)
+    params = [SamplingParams(max_tokens=n, stop_token_ids=range(n - 3)) for n in (7, 5, 3)]
+    assert ids(llm.generate(prompts, params)) == expected(toy(), prompts, params)
+    assert llm.engine.runner.graphs.graphs == before
+
+
+@pytest.mark.parametrize(
+    ("available", "capability", "built_for", "cause"),
+    [
+        (False, (8, 6), "sm_80", "driver"),
+        (True, (6, 1), "sm_75 sm_80 sm_90 compute_90", "capability 6.1"),
+        (True, (12, 0), "sm_75 sm_80 sm_90", "capability 12.0"),
+        (True, (8, 9), "sm_75 sm_86 sm_90a sm_100", None),
+        (True, (10, 3), "sm_75 sm_100", None),
+        (True, (12, 0), "sm_80 compute_90", None),
+        (True, (9, 4), "gfx90a gfx942", None),
+    ],
+)
+def test_a_card_that_is_counted_but_cannot_be_used(
+    monkeypatch, available, capability, built_for, cause
+):
+    answers = {"device_count": 1, "current_device": 0, "is_available": available}
+    answers |= {"get_device_capability": capability, "get_arch_list": built_for.split()}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
+    if cause is None:
+        assert choices.choose_device("auto") == torch.device("cuda:0")
+        return
+    with pytest.warns(UserWarning, match=f"Using the CPU.*{cause}"):
+        assert choices.choose_device("auto").type == "cpu"
+    with pytest.raises(ValueError, match=cause):
+        choices.choose_device("cuda")
+
+
 def test_without_numba_auto_warns_and_falls_back(make_llm, toy, expected, monkeypatch):
     for name in [name for name in sys.modules if "kernels.cpu" in name or "numba_backend" in name]:
         monkeypatch.delitem(sys.modules, name)
@@ -235,4 +298,4 @@ LLM({str(toy())!r}, device="cpu", attention_backend="triton")
     root = Path(__file__).parents[2]
     result = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert result.stdout.strip() == str(expected(toy(), PROMPTS, PARAMS)), result.stderr
-    assert "ValueError: attention_backend='triton' needs triton" in result.stderr
+    assert "ValueError: attention_backend='triton': it needs triton" in result.stderr

@@ -15,6 +15,7 @@ from tinyengine.startup.memory import choose_num_blocks, working_memory
 GIB = 2**30
 # Llama-3.1-8B: 32 layers of 8 KV heads of 128 make a block of 16 tokens 2 MiB.
 SPEC = AttentionSpec(32, 8, 128, 16, torch.bfloat16, torch.device("cuda"))
+PAGED = SimpleNamespace(uses_max_seq_lens=False)  # a back end that reads the cache in place
 MODEL = SimpleNamespace(
     config=SimpleNamespace(intermediate_size=14336),
     hidden_size=4096,
@@ -28,7 +29,10 @@ def pool_gib(monkeypatch):
     def size(free_gib, **options):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * GIB, 80 * GIB))
         config = EngineConfig(**options)
-        return choose_num_blocks(config, SPEC, 32, 8192, working_memory(config, MODEL)) / 512
+        return (
+            choose_num_blocks(config, SPEC, 32, 8192, working_memory(config, MODEL, PAGED, 8192))
+            / 512
+        )
 
     return size
 
@@ -41,20 +45,32 @@ def test_a_freer_card_gets_a_larger_pool_that_leaves_some_of_it_free(pool_gib):
 
 
 def test_a_small_card_keeps_room_for_the_largest_step(pool_gib):
-    assert pool_gib(7) + working_memory(EngineConfig(), MODEL) / GIB <= 7
+    assert pool_gib(7) + working_memory(EngineConfig(), MODEL, PAGED, 8192) / GIB <= 7
     assert pool_gib(7, max_num_seqs=8) > pool_gib(7)
 
 
-def test_the_estimate_covers_what_a_real_step_allocates(make_llm, toy):
+@pytest.mark.parametrize("lengths", [[32] * 8, [4000]])
+def test_the_estimate_covers_what_a_real_step_allocates(lengths, make_llm, toy):
     """Measured on a CPU, with the PyTorch ops that a GPU runs too."""
     options = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "dtype": "float32"}
-    llm = make_llm(toy(vocab_size=5000), kernels="torch", attention_backend="torch", **options)
+    options["max_model_len"] = lengths[0] + 3
+    llm = make_llm(
+        toy(vocab_size=5000 if len(lengths) > 1 else 200),
+        kernels="torch",
+        attention_backend="torch",
+        **options,
+    )
     sampling = {"temperature": 1, "top_k": 50, "top_p": 0.9, "repetition_penalty": 2, "logprobs": 5}
     with torch.profiler.profile(profile_memory=True) as profile:
-        llm.generate(random_prompts(*[32] * 8), max_tokens=3, **sampling)
+        llm.generate(random_prompts(*lengths), max_tokens=3, **sampling)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-    assert peak < working_memory(llm.config, llm.engine.runner.model) < 8 * peak
+    runner = llm.engine.runner
+    assert (
+        peak
+        < working_memory(llm.config, runner.model, runner.backend, llm.max_model_len)
+        < 8 * peak
+    )
 
 
 def test_the_pool_is_no_larger_than_the_requests_can_fill(pool_gib):

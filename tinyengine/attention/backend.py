@@ -40,6 +40,7 @@ class AttentionBackend(ABC):
 
     # Whether the ops depend on `max_seq_lens`. If so, a graph is only good for the same bounds.
     uses_max_seq_lens = False
+    takes_any_length = False  # whether one graph is good even for a block table of any width
     is_numba = False
 
     def __init__(self, spec: AttentionSpec) -> None:

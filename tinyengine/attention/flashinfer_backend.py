@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from tinyengine.attention.backend import Attend, AttentionBackend, AttentionSpec
-from tinyengine.attention.card import check_card
 from tinyengine.attention.metadata import AttentionMetadata
+from tinyengine.kernels.card import check_card
 
 MIN_VERSION = "0.7.8"  # earlier ones can launch over parts of a graph's plan that were never set
 WORKSPACE_BYTES = 128 * 2**20
@@ -65,7 +65,7 @@ class FlashInferBackend(AttentionBackend):
             raise ValueError(
                 f"FlashInfer takes head sizes 64, 128, 256 or 512, not {spec.head_dim}"
             )
-        check_card(spec)
+        check_card(spec.dtype, spec.device)
         import flashinfer  # only now, since it takes seconds
 
         if TorchVersion(flashinfer.__version__) < MIN_VERSION:

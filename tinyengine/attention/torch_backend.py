@@ -96,9 +96,12 @@ def _attend_decodes(group: Group, query: Tensor, keys: Tensor, values: Tensor) -
 def _attend_chunks(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """query [G * Q, heads, head_dim]"""
     q = query.unflatten(0, (len(group.entries), -1)).transpose(1, 2)  # [G, heads, Q, dim]
-    k, v = F.embedding(group.entries, keys), F.embedding(group.entries, values)
+    # Given shared heads, CUDA often falls back to a kernel that holds every score at once.
+    copies = 1 if q.is_cpu else q.shape[1] // group.entries.shape[1]
+    entries = group.entries.repeat_interleave(copies, dim=1)
+    k, v = F.embedding(entries, keys), F.embedding(entries, values)
     # A whole prompt needs no mask. Told that it is causal, the kernel skips half of the work.
     whole = q.shape[2] == k.shape[2]
     mask = None if whole else group.mask
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=whole, enable_gqa=True)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=whole, enable_gqa=q.is_cpu)
     return out.transpose(1, 2).flatten(0, 1)

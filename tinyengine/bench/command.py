@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         choices=("transformers", "ctranslate2", "openvino"),
-        help="engines to run beside this one, for latency, prompt and chat (default: all that can)",
+        help="engines to run beside this one (default: all that can, for latency, prompt and chat)",
     )
     add("--openvino", type=Path, metavar="FOLDER", help="the same model, exported for that peer")
     add(
@@ -131,7 +131,6 @@ class Bench:
         self.comparable = self.device.type == "cpu" and self.dtype == torch.float32
         mode, by_default = self.config.graph_mode, self.comparable or self.device.type == "cuda"
         self.has_graphs = by_default if mode == "auto" else mode != "off"
-        self.has_graphs &= self.config.pipeline_parallel_size == 1
 
     def rows(self) -> Iterator[Fields]:
         args, tokenizer, vocab_size = self.args, self.tokenizer, self.checkpoint.config.vocab_size
@@ -147,7 +146,8 @@ class Bench:
                 if config.graph_mode == "off" or config.pipeline_parallel_size > 1:
                     raise ValueError("--workload windows needs graphs, and a single stage")
                 options = self._options(batches) | {"num_speculative_tokens": 0}
-                yield from ladder(self.checkpoint.folder, batches, options, args.repeats)
+                peers = self._peers() if args.peers else {}
+                yield from ladder(self.checkpoint.folder, batches, options, args.repeats, peers)
             case "prompt":
                 load = workloads.long_prompt(vocab_size)
                 yield from self._race([load], {"tinyengine": {}}, self._peers())

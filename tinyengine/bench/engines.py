@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tinyengine.bench.launches import count_launches
 from tinyengine.bench.workloads import Workload
+from tinyengine.config import SamplingParams
 from tinyengine.llm import LLM
 from tinyengine.observe import around
 
@@ -17,6 +19,7 @@ class Attempt:
     # request -> the times, in seconds from the start, at which its caller got new tokens
     deliveries: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
     forward_passes: int | None = None
+    launches: int | None = None  # in a decode step of the whole batch
     wasted_rows: int = 0  # rows that ran after their request had ended
     seconds: float = 0.0
     started: float = field(default_factory=time.perf_counter)
@@ -29,6 +32,11 @@ class TinyEngine:
     def __init__(self, model: Path, **options: Any) -> None:
         self.sampling = options.pop("sampling", {})  # greedy without it
         self.llm = LLM(model, **options)
+
+    def count_launches(self, batch_size: int) -> int | None:
+        if self.llm.config.pipeline_parallel_size > 1:
+            return None
+        return count_launches(self.llm.engine.runner, batch_size, SamplingParams(**self.sampling))
 
     def __call__(self, workload: Workload, run: Attempt) -> None:
         before = self.llm.stats

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from tinyengine.bench.engines import Attempt, TinyEngine
-from tinyengine.bench.race import Fields
+from tinyengine.bench.race import Fields, Loader
 from tinyengine.bench.workloads import Workload
 from tinyengine.completion import output_hash
 from tinyengine.observe import around
@@ -36,22 +36,29 @@ class Timing(NamedTuple):
 
 
 def ladder(
-    model: Path, loads: Sequence[Workload], options: Fields, repeats: int
+    model: Path, loads: Sequence[Workload], options: Fields, repeats: int, peers: dict[str, Loader]
 ) -> Iterator[Fields]:
-    """The rungs take turns in one process, on one copy of the weights."""
+    """The rungs take turns in one process, on one copy of the weights. Peers take theirs too."""
     ours = TinyEngine(model, **options)
     with ours.llm, ProgressBar(total=len(loads) * (1 + repeats), desc="Measuring") as bar:
         engine = ours.llm.engine
         rungs = {name: _build(engine.runner, name) for name in RUNGS}
+        others = {name: load_peer() for name, load_peer in peers.items()}
         for load in loads:
-            timings: dict[str, list[Timing]] = {name: [] for name in rungs}
+            timings: dict[str, list[Timing]] = {name: [] for name in [*rungs, *others]}
             for repeat in range(1 + repeats):  # the first round is the warm-up
-                for name in reversed(rungs) if repeat % 2 else rungs:
-                    engine.scheduler, engine.runner = rungs[name]
-                    timings[name].append(_time(ours, load))
+                for name in reversed(timings) if repeat % 2 else timings:
+                    if name in others:
+                        timings[name].append(_time_peer(others[name], load))
+                    else:
+                        engine.scheduler, engine.runner = rungs[name]
+                        timings[name].append(_time(ours, load))
                 bar.update()
+            launches = ours.count_launches(load.at_a_time)
             for name, rounds in timings.items():
-                row = summarise(rounds[1:], timings["recorded"][1:])
+                row = summarise(rounds[1:], timings["recorded"][1:]) | {"launches": launches}
+                if name in others:
+                    row |= dict.fromkeys(["host_us", "device_us", "plans", "launches"])
                 yield {"workload": load.name, "engine": name, **row}
 
 
@@ -97,3 +104,8 @@ def _time(ours: TinyEngine, load: Workload) -> Timing:
     host_us, device_us = (1e6 * part / sum(steps) for part in (decoding - device, device))
     speed = sum(map(len, run.tokens)) / seconds
     return Timing(speed, host_us, device_us, len(steps), output_hash(run.tokens))
+
+
+def _time_peer(peer: Any, load: Workload) -> Timing:
+    peer(load, run := Attempt())
+    return Timing(sum(map(len, run.tokens)) / run.elapsed(), 0, 0, 0, output_hash(run.tokens))

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tinyengine.bench.engines import Attempt
+from tinyengine.bench.engines import Attempt, TinyEngine
 from tinyengine.bench.machine import Limit, memory_mb
 from tinyengine.bench.workloads import Workload
 from tinyengine.completion import output_hash
@@ -68,13 +68,18 @@ def _serve(pipe: Any, load: Loader, threads: int) -> None:
     torch.set_num_threads(threads)
     try:
         started = time.perf_counter()
-        engine = load()
+        engine, launches = load(), {}
         pipe.send(time.perf_counter() - started)
         while True:
             workload = pipe.recv()
             run = Attempt()
             engine(workload, run)
             run.seconds = run.elapsed()
+            if isinstance(engine, TinyEngine):
+                size = workload.at_a_time
+                if size not in launches:  # so only in a warm-up
+                    launches[size] = engine.count_launches(size)
+                run.launches = launches[size]
             on_gpu = torch.cuda.is_initialized()
             pipe.send((run, torch.cuda.max_memory_allocated() / 2**20 if on_gpu else memory_mb()))
     except (EOFError, ConnectionError):
@@ -140,6 +145,7 @@ def summarise(
         "first_token_s": median(times[0] for times in deliveries),
         "p99_gap_s": float(np.percentile(gaps, 99)) if len(gaps) else None,
         "passes": passes,
+        "launches": last.launches,
         "wasted_share": last.wasted_rows / (last.wasted_rows + num_tokens),
         "bandwidth_share": passes and limit.reading(passes) / seconds,
         "limit_share": limit.seconds(workload, num_tokens) / seconds,

@@ -16,6 +16,7 @@ COLUMNS = {  # a row's key -> its heading and format
     "host_us": ("host us", "{:,.0f}"),
     "device_us": ("device us", "{:,.0f}"),
     "plans": ("plans", "{}"),
+    "launches": ("launches", "{}"),
     "first_token_s": ("first s", "{:.2f}"),
     "p99_gap_s": ("gap s", "{:.2f}"),
     "passes": ("passes", "{}"),
@@ -39,6 +40,7 @@ same: requests whose tokens equal the first engine's.""",
     "gain": """
 gain: tokens/s over the recorded one-step loop's. device: microseconds a decode step, inside the
 window, launches included. host: the rest of a step's time. plans: those that were all decodes.""",
+    "launches": "launches: the ops in one decode step, other than views and allocations.",
 }
 
 
@@ -84,6 +86,7 @@ def _draw_bars(axes: Any, rows: list[Fields]) -> str:
 
 
 def _draw_ladder(axes: Any, rows: list[Fields]) -> str:
+    rows = [row for row in rows if row["device_us"] is not None]  # a peer's is unknown
     names, device, host = ([row[key] for row in rows] for key in ("engine", "device_us", "host_us"))
     axes.barh(names, device, color="tab:blue", label="device")
     bars = axes.barh(names, host, left=device, color="tab:orange", label="host")

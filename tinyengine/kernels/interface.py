@@ -53,3 +53,7 @@ class Kernels:
     activate: Callable[[Tensor, str, bool], Tensor]
     sample: Callable[[Tensor, Tensor, SamplingBatch], Tensor]
     top_logprobs: Callable[[Tensor, Tensor, int], Tensor]
+    # A fused form of `mega_step.finish_step`, if there is one.
+    finish_step: Callable[[Any, Tensor], None] | None = None
+    # The batch without the facts that `sample` ignores, so that more batches share a graph.
+    simplify: Callable[[SamplingBatch], SamplingBatch] = lambda batch: batch

@@ -18,7 +18,7 @@ class Report(Struct):
     """What a stage says about itself while it starts."""
 
     num_blocks: int  # that it has room for
-    has_own_gpu: bool
+    gpu: str | None  # its card's UUID: the same index is another card on another machine
     settings: dict[str, Any]  # these must be the same on every stage
 
 

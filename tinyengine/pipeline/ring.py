@@ -51,22 +51,21 @@ class Ring:
 
     def send_hidden(self, hidden: Tensor) -> None:
         if self.nccl:
-            self.nccl.send([hidden.contiguous()], self.next, 0).wait()
+            _transfer(self.nccl.send, hidden.contiguous(), self.next)
         else:
             _transfer(self.gloo.send, hidden.cpu().contiguous(), self.next)
 
     def receive_hidden(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         hidden = torch.empty(shape, dtype=dtype, device="cuda" if self.nccl else "cpu")
-        if self.nccl:
-            self.nccl.recv([hidden], self.previous, 0).wait()
-            return hidden
-        return _transfer(self.gloo.recv, hidden, self.previous)
+        return _transfer((self.nccl or self.gloo).recv, hidden, self.previous)
 
 
 def _transfer(operation: Callable[..., Any], tensor: Tensor, peer: int) -> Tensor:
     """Always wait: until a send is done, it reads memory that the next step may reuse."""
     try:
-        operation([tensor], peer, 0).wait(FOREVER)
-    except RuntimeError as error:
+        work = operation([tensor], peer, 0)
+        # With no time limit, NCCL makes only the stream wait, and the host goes on.
+        work.wait() if tensor.is_cuda else work.wait(FOREVER)
+    except RuntimeError as error:  # gloo's, and NCCL's DistBackendError
         raise ConnectionError(str(error)) from error
     return tensor

@@ -39,42 +39,44 @@ def main() -> None:
 
 
 def start(job: Job, rendezvous: Rendezvous) -> tuple[StageRunner, Ring]:
-    device, has_own_gpu = choose_stage_device(job)
+    device, gpu = choose_stage_device(job)
     config, model = replace(job.config, device=str(device)), job.model_config
     num_stages = config.pipeline_parallel_size
     settings = asdict(config) | {"dtype": str(choose_dtype(config.dtype, device)), "device": None}
     settings["the model's shape"] = f"{model.num_hidden_layers} layers of width {model.hidden_size}"
 
-    def agree_on_blocks(room: int) -> int:
-        rendezvous.report("loaded", job.stage, Report(room, has_own_gpu, settings))
-        reports = rendezvous.roll_call("loaded")
-        for name, value in reports[0].settings.items():
-            if settings.get(name) != value:
-                raise ValueError(f"{name} is {settings.get(name)} here, but {value} on stage 0")
-        # One block id names a block on every stage, so the stage with least room decides for all.
-        return min(report.num_blocks for report in reports)
+    def ask_all(phase: str, num_blocks: int = 0) -> list[Report]:
+        rendezvous.report(phase, job.stage, Report(num_blocks, gpu, settings))
+        return rendezvous.roll_call(phase)
 
+    def agree_on_blocks(room: int) -> int:
+        """One block id names a block on every stage, so the one with least room decides."""
+        return min(report.num_blocks for report in ask_all("loaded", room))
+
+    reports = ask_all("placed")
+    for name, value in reports[0].settings.items():
+        if settings.get(name) != value:
+            raise ValueError(f"{name} is {settings.get(name)} here, but {value} on stage 0")
+    gpus = [report.gpu for report in reports]
+    num_sharing = gpus.count(gpu) if gpu else job.num_local_stages
     layer_ids = split_layers(model.num_hidden_layers, num_stages)[job.stage]
-    num_sharing = 1 if has_own_gpu else job.num_local_stages
     checkpoint = job.checkpoint()
     runner = load_runner(checkpoint, config, StageRunner, layer_ids, num_sharing, agree_on_blocks)
-    rendezvous.report("ready", job.stage, Report(runner.num_blocks, has_own_gpu, settings))
-    use_nccl = all(other.has_own_gpu for other in rendezvous.roll_call("ready"))
+    ask_all("ready", runner.num_blocks)
+    use_nccl = all(gpus) and len(set(gpus)) == num_stages  # it refuses two ranks on one card
     ring = Ring(rendezvous.store, job.stage, num_stages, rendezvous.host, use_nccl)
     return cast(StageRunner, runner), ring
 
 
-def choose_stage_device(job: Job) -> tuple[torch.device, bool]:
-    """The device, and whether it is a GPU that no other stage uses."""
+def choose_stage_device(job: Job) -> tuple[torch.device, str | None]:
+    """The device, and its UUID if it is a GPU."""
     device = choose_device(job.config.device)
     if device.type != "cuda":
-        return device, False
-    num_gpus = 1  # if the caller named one, as in cuda:1
-    if ":" not in job.config.device:
-        num_gpus = torch.cuda.device_count()
-        device = torch.device("cuda", job.local_stage % num_gpus)
+        return device, None
+    if ":" not in job.config.device:  # or the caller named one, as in cuda:1
+        device = torch.device("cuda", job.local_stage % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    return device, job.num_local_stages <= num_gpus
+    return device, str(torch.cuda.get_device_properties(device).uuid)
 
 
 def exit_with_parent(job: Job) -> None:

@@ -45,6 +45,8 @@ def upload_into(target: T, source: T) -> None:
     """Overwrite the tensors of `target`, on the device, with those of its twin on the host."""
     for old, new in zip(leaves(target), leaves(source), strict=True):
         if isinstance(old, Tensor) and old.numel():
+            if old.shape != new.shape:  # a block table with room to spare
+                old = old[:, : new.shape[1]]
             old.copy_(_pinned(new, old.device), non_blocking=True)
 
 

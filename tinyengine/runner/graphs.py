@@ -8,16 +8,19 @@ import copy
 import gc
 import inspect
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tinyengine.interrupts import uninterrupted
 from tinyengine.kernels.interface import next_power_of_two
 from tinyengine.kernels.recording import Pool, RecordedInUse, Recording
+from tinyengine.kernels.streams import new_graph
+from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.observe import unwatched
 from tinyengine.protocol import SCRATCH_BLOCK
 from tinyengine.runner import mega_step
@@ -25,7 +28,7 @@ from tinyengine.runner.device import leaves, upload, upload_into
 from tinyengine.runner.mega_step import Window
 
 RunStep = Callable[[], None]
-MAX_GRAPHS = 64
+MAX_GRAPHS = 128
 MIN_CONTEXT = 256
 
 
@@ -34,10 +37,14 @@ class StepGraphs:
 
     def __init__(self, mode: str, device: torch.device) -> None:
         self.mode, self.device = mode, device
-        self.graphs: OrderedDict[Hashable, tuple[Window, Any]] = OrderedDict()
         self.captured_from: list[Any] = []
-        if mode == "cuda":
-            self.stream = torch.cuda.Stream(device)  # the default stream cannot be captured
+        self.simplify, self.widest = TORCH_KERNELS.simplify, 0  # until it has met its runner
+        self.clear()
+
+    def clear(self) -> None:
+        """Graphs are dropped all together or not at all; `kernels/streams.py` says why."""
+        self.graphs: dict[Hashable, tuple[Window, Any]] = {}
+        self.cuda_graphs: list[Any] = []
 
     def accept(self, runner: Any) -> bool:
         """Whether this runner's step is to be graphed. Graphs of any other code are dropped."""
@@ -45,8 +52,12 @@ class StepGraphs:
         for part in _step_parts(runner):  # weakly, or the runner would keep itself alive
             source.append(weakref.WeakMethod(part) if inspect.ismethod(part) else part)
         if source != self.captured_from:
-            self.graphs.clear()
+            self.clear()
             self.captured_from = source
+        self.simplify = runner.kernels.simplify
+        self.widest = (
+            runner.config.blocks_for(runner.max_model_len) * runner.backend.takes_any_length
+        )
         return True
 
     def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:
@@ -66,13 +77,18 @@ class StepGraphs:
 
     def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, RunStep]:
         """Copy a host window into its graph's own. Returns that one, and the replay function."""
-        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves(window))
+        window = replace(window, sampling=self.simplify(window.sampling))
+        model = _widened(window, self.widest) if self.widest else window
+        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves(model))
         if key not in self.graphs:
-            static = upload(copy.deepcopy(window), self.device)
-            self.graphs[key] = static, self._capture(static, partial(step, static))
-            if len(self.graphs) > MAX_GRAPHS:
-                self.graphs.popitem(last=False)
-        self.graphs.move_to_end(key)
+            if len(self.graphs) >= MAX_GRAPHS:
+                self.clear()
+            static = upload(copy.deepcopy(model), self.device)
+            try:
+                self.graphs[key] = static, self._capture(static, partial(step, static))
+            except Exception:
+                self.clear()  # their pool may have been left in the middle of a capture
+                raise
         static, replay = self.graphs[key]
         upload_into(static, window)
         return static, replay
@@ -97,12 +113,14 @@ class StepGraphs:
             step()
         return recording.replay
 
+    @uninterrupted()
     def _capture_on_cuda(self, warm_up: RunStep, step: RunStep) -> RunStep:
         # Every result goes into the window, so all graphs can share memory for their temporaries.
-        if not self.graphs:  # a pool dies with its last graph
+        if not self.cuda_graphs:  # a pool dies with its last graph
             self.pool = torch.cuda.graph_pool_handle()
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph, self.stream = new_graph(self.cuda_graphs, self.device)
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        was_collecting = gc.isenabled()
         gc.disable()  # collecting some dead engine's graph would wreck this capture
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
@@ -142,6 +160,13 @@ class CpuGraphs(StepGraphs):
 
     def _capture(self, window: Window, step: RunStep) -> Any:
         return RecordedInUse(self.temporaries)
+
+
+def _widened(window: Window, width: int) -> Window:
+    """The window with a block table for any length. Only the columns in use are ever uploaded."""
+    old, num_rows = window.metadata, len(window.active)
+    table, bounds = old.block_table.new_empty(num_rows, width), (width * old.block_size,) * num_rows
+    return replace(window, metadata=replace(old, block_table=table, max_seq_lens=bounds))
 
 
 def _step_parts(runner: Any) -> list[Any]:

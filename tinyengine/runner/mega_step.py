@@ -14,12 +14,13 @@ from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata, advance_metadata
 from tinyengine.kernels.interface import Kernels, SamplingBatch, next_power_of_two
-from tinyengine.protocol import NON_FINITE
+from tinyengine.protocol import NO_TOKEN, NON_FINITE
 from tinyengine.runner.batch import RequestState
 from tinyengine.runner.device import tensor
 from tinyengine.runner.sampler import build_sampling_batch
 
-NO_TOKEN = -1  # what a row records once it has ended
+STOCK_DELTA = advance_metadata  # the one that a fused kernel stands for
+USUAL_STOPS = 7  # every window has room for these, so that most requests share a graph
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,22 @@ def decode_step(
     window: Window, get_logits: Callable[[Tensor, AttentionMetadata], Tensor], kernels: Kernels
 ) -> None:
     """One step. It reads no value and rebinds no name, so it can be captured and replayed."""
-    metadata, active = window.metadata, window.active
-
     # Forward and sample. The new token's position is the length so far.
-    logits = get_logits(window.input_ids, metadata)
-    tokens = kernels.sample(logits, metadata.seq_lens, window.sampling)
-
-    # Store.
-    window.tokens.index_copy_(0, window.step, torch.where(active, tokens, NO_TOKEN)[None])
+    logits = get_logits(window.input_ids, window.metadata)
+    tokens = kernels.sample(logits, window.metadata.seq_lens, window.sampling)
     if count := window.sampling.num_logprobs:
         logprobs = kernels.top_logprobs(logits, tokens, count)
         window.logprobs.index_copy_(0, window.step, logprobs[None])
+    fused = kernels.finish_step if advance_metadata is STOCK_DELTA else None
+    (fused or finish_step)(window, tokens)
+
+
+def finish_step(window: Window, tokens: Tensor) -> None:
+    """Turn the window into the next step's input, given this step's tokens [R]."""
+    metadata, active = window.metadata, window.active
+
+    # Store.
+    window.tokens.index_copy_(0, window.step, torch.where(active, tokens, NO_TOKEN)[None])
     window.step.add_(1)
 
     # Test for the end. A row cannot leave the batch, so it freezes instead.
@@ -82,7 +88,7 @@ def build_window(
     sampling = build_sampling_batch(params, [request.token_ids for request in requests], vocab_size)
     max_lens = tensor([request.max_len for request in requests])
     # NON_FINITE pads the stop ids, and every row has it, since it ends a row as they do.
-    width = next_power_of_two(1 + max(len(p.stop_token_ids) for p in params))
+    width = next_power_of_two(1 + max(USUAL_STOPS, *(len(p.stop_token_ids) for p in params)))
     stops = [[*p.stop_token_ids] + [NON_FINITE] * (width - len(p.stop_token_ids)) for p in params]
     results = (max_steps, len(requests))
     return Window(

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tinyengine.protocol import ModelRunnerOutput
+from tinyengine.protocol import NO_TOKEN, ModelRunnerOutput
 from tinyengine.runner.batch import RequestState
 from tinyengine.runner.device import ReadBack
-from tinyengine.runner.mega_step import NO_TOKEN
 
 
 class Owner(NamedTuple):

@@ -2,23 +2,21 @@
 
 from collections.abc import Callable
 
+import torch
+
 from tinyengine.attention.backend import AttentionBackend
 from tinyengine.config import EngineConfig
+from tinyengine.kernels.interface import next_power_of_two
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.loading.loader import load_model
 from tinyengine.models.base import Model
+from tinyengine.progress import ProgressBar
 from tinyengine.runner.device import plain_torch
 from tinyengine.runner.model_runner import ModelRunner
 from tinyengine.runner.overlap import OverlapRunner
 from tinyengine.scheduler.overlap import OverlapScheduler
 from tinyengine.scheduler.scheduler import Scheduler
-from tinyengine.startup.choices import (
-    attention_spec,
-    choose_backend,
-    choose_device,
-    choose_graphs,
-    choose_kernels,
-)
+from tinyengine.startup import choices
 from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, working_memory
 
 
@@ -39,21 +37,24 @@ def load_runner(
     num_layers = checkpoint.config.num_hidden_layers
     layer_ids = layer_ids or range(num_layers)
     max_model_len = checkpoint.max_model_len(config.max_model_len)
-    device = choose_device(config.device)
+    device = choices.choose_device(config.device)
     if config.graph_mode == "cuda" and device.type != "cuda":
         raise ValueError("graph_mode='cuda' needs a CUDA device; 'replay' runs anywhere")
-    spec = attention_spec(checkpoint, config, device)
+    spec = choices.attention_spec(checkpoint, config, device)
     if config.num_blocks:  # refuse it now, and not after minutes of loading
         check_pool_fits(config.num_blocks, spec, len(layer_ids))
-    kernels = choose_kernels(config.kernels, spec.dtype, device)
-    backend = choose_backend(config.attention_backend, spec, config.graph_mode)
+    kernels = choices.choose_kernels(config.kernels, spec.dtype, device)
+    backend = choices.choose_backend(config.attention_backend, spec, config.graph_mode)
     model = load_model(checkpoint, spec.dtype, device, layer_ids, kernels)
 
     # Stages that share a device must leave room for each other's part of the cache.
     cached_layers = min(num_layers, num_sharing * len(layer_ids))
-    reserve = num_sharing * working_memory(config, model)
+    reserve = num_sharing * working_memory(config, model, backend, max_model_len)
     room = choose_num_blocks(config, spec, cached_layers, max_model_len, reserve)
-    return assemble(model, config, max_model_len, agree_on_blocks(room), backend, runner_class)
+    runner = assemble(model, config, max_model_len, agree_on_blocks(room), backend, runner_class)
+    if runner.graphs and backend.takes_any_length and choices.is_gpu(device):
+        _capture_greedy_graphs(runner)
+    return runner
 
 
 def assemble(
@@ -69,5 +70,17 @@ def assemble(
     def new_runner(config: EngineConfig, num_blocks: int) -> ModelRunner:
         return kind(model, config, max_model_len, num_blocks, backend)
 
-    graphs = choose_graphs(config, model, backend, new_runner)
+    graphs = choices.choose_graphs(config, model, backend, new_runner)
     return kind(model, config, max_model_len, num_blocks, backend, graphs)
+
+
+@torch.inference_mode()
+def _capture_greedy_graphs(runner: ModelRunner) -> None:
+    """One for each batch size, so that no ordinary request has to wait for a capture."""
+    config = runner.config
+    most_rows = min(config.max_num_seqs, config.token_budget, runner.num_blocks)
+    # The largest goes first, so that the others fit in the memory that it took.
+    sizes = [2**n for n in reversed(range(next_power_of_two(most_rows).bit_length()))]
+    with ProgressBar(sizes, desc="Capturing graphs", unit="graph") as bar:
+        for size in bar:
+            runner._prepare_window([runner.batch.padding] * size, 1)

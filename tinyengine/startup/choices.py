@@ -12,6 +12,7 @@ from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
 from tinyengine.interrupts import uninterrupted
+from tinyengine.kernels.card import why_unusable
 from tinyengine.kernels.interface import Kernels
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
@@ -29,7 +30,16 @@ def choose_device(name: str) -> torch.device:
         return device
     if (device.index or 0) >= count:
         raise ValueError(f"device={name!r}, but PyTorch sees {count} CUDA devices; try 'cpu'")
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    if device.index is None:
+        device = torch.device(
+            "cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0
+        )
+    if not (reason := why_unusable(device.index)):
+        return device
+    if name != "auto":
+        raise ValueError(f"device={name!r}, but {reason}, or try 'cpu'")
+    warnings.warn(f"Using the CPU. There is a GPU, but {reason}.", stacklevel=2)
+    return torch.device("cpu")
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -58,41 +68,38 @@ def is_all_numba(model: Model, backend: AttentionBackend) -> bool:
 
 
 def choose_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
-    def load() -> Kernels:
-        with uninterrupted():
+    def load(candidate: str) -> Kernels:
+        if candidate == "numba":
             from tinyengine.kernels.cpu import numba_kernels
 
-        check_kernels(numba_kernels())
-        return numba_kernels()
+            return numba_kernels()
+        from tinyengine.kernels.gpu import launch, triton_kernels
 
-    return _try_numba(load, "kernels", name, dtype, device) or TORCH_KERNELS
+        launch.check_can_run(dtype, device)
+        return triton_kernels()
+
+    check = partial(check_kernels, dtype=dtype, device=device)
+    return _choose("kernels", name, ["triton"], load, check, dtype, device) or TORCH_KERNELS
 
 
 def choose_backend(name: str, spec: AttentionSpec, graph_mode: str = "off") -> AttentionBackend:
-    def load() -> AttentionBackend:
-        with uninterrupted():
+    def load(candidate: str) -> AttentionBackend:
+        if candidate == "numba":
             from tinyengine.attention.numba_backend import NumbaBackend
 
-        check_backend(NumbaBackend(spec))
-        return NumbaBackend(spec)
+            return NumbaBackend(spec)
+        if candidate == "triton":
+            from tinyengine.attention.triton_backend import TritonBackend
 
-    if ours := _try_numba(load, "attention_backend", name, spec.dtype, spec.device):
-        return ours
+            return TritonBackend(spec)
+        if graph_mode == "replay":
+            raise ValueError("graph_mode='replay' cannot record its launches")
+        return FlashInferBackend(spec)
+
     # Triton comes first: it compiles in seconds, and splits a small batch's long contexts.
-    automatic = ["triton", "flashinfer"] if is_gpu(spec.device) else []
-    for candidate in {"auto": automatic, "torch": []}.get(name, [name]):
-        try:
-            backend = _new_backend(candidate, spec, graph_mode)
-        except Exception as error:
-            if name != "auto":
-                raise
-            if not isinstance(error, ValueError):  # not a refusal, but a broken installation
-                warnings.warn(f"{candidate} did not load: {error!r}; falling back", stacklevel=2)
-            continue
-        option = f"attention_backend={candidate!r}"
-        if not is_gpu(spec.device) or _passes(partial(check_backend, backend), option, name):
-            return backend
-    return TorchBackend(spec)
+    on_gpu, where = ["triton", "flashinfer"], (spec.dtype, spec.device)
+    chosen = _choose("attention_backend", name, on_gpu, load, check_backend, *where)
+    return chosen or TorchBackend(spec)
 
 
 def choose_graphs(
@@ -112,48 +119,53 @@ def choose_graphs(
     return StepGraphs(mode, model.device)
 
 
-def _new_backend(name: str, spec: AttentionSpec, graph_mode: str) -> AttentionBackend:
-    """ValueError if the back end is not installed, or cannot take this model or device."""
-    try:
-        if name == "triton":
-            with uninterrupted():
-                from tinyengine.attention.triton_backend import TritonBackend
-
-            return TritonBackend(spec)
-        if graph_mode == "replay":
-            raise ValueError("graph_mode='replay' cannot record its launches")
-        with uninterrupted():  # it imports FlashInfer
-            return FlashInferBackend(spec)
-    except ValueError as error:
-        raise ValueError(f"attention_backend={name!r}: {error}") from None
-    except ModuleNotFoundError as error:
-        raise ValueError(
-            f"attention_backend={name!r} needs {error.name}: on Linux, install the `cuda` extra"
-        ) from error
-
-
-def _try_numba(
-    load: Callable[[], T], option: str, asked_for: str, dtype: torch.dtype, device: torch.device
+def _choose(
+    option: str,
+    asked_for: str,
+    on_gpu: list[str],
+    load: Callable[[str], T],
+    check: Callable[[T], None],
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> T | None:
-    """What `load` imports, compiles and checks; or None, if something else should be used."""
-    is_suitable = dtype == torch.float32 and device.type == "cpu" and not is_gpu(device)
-    if asked_for == "numba" and not is_suitable:
+    """The first candidate that loads and passes its check; or None, for PyTorch's own ops."""
+    suits_numba = dtype == torch.float32 and device.type == "cpu" and not is_gpu(device)
+    if asked_for == "numba" and not suits_numba:
         raise ValueError(f"{option}='numba' takes float32 on a CPU, not {dtype} on {device}")
-    if asked_for not in ("auto", "numba") or not is_suitable:
-        return None
-    loaded: list[T] = []
-    _passes(lambda: loaded.append(load()), f"{option}='numba'", asked_for)
-    return loaded[0] if loaded else None
+    automatic = on_gpu if is_gpu(device) else ["numba"] * suits_numba
+    for candidate in {"auto": automatic, "torch": []}.get(asked_for, [asked_for]):
+        label = f"{option}={candidate!r}"
+        try:
+            with uninterrupted():
+                loaded = load(candidate)
+        except Exception as error:
+            is_missing = isinstance(error, ModuleNotFoundError) and candidate != "numba"
+            if not (is_missing or isinstance(error, ValueError)):  # a broken installation
+                _report(f"{label} did not load", error, asked_for)
+            elif asked_for != "auto":
+                hint = f"it needs {candidate}: on Linux, install the `cuda` extra"
+                raise ValueError(f"{label}: {hint if is_missing else error}") from None
+            continue
+        # An interpreter would take minutes over it, and is only ever asked for by name.
+        if not (is_gpu(device) or candidate == "numba"):
+            return loaded
+        if _passes(partial(check, loaded), label, asked_for):
+            return loaded
+    return None
 
 
-def _passes(check: Callable[[], object], option: str, asked_for: str) -> bool:
-    """Run a start-up check. A failure warns under "auto", and raises for an explicit choice."""
+def _passes(check: Callable[[], object], label: str, asked_for: str) -> bool:
     try:
         check()
     except Exception as error:
-        message = f"{option} failed its start-up check: {type(error).__name__}: {error}"
-        if asked_for != "auto":
-            raise RuntimeError(message) from error
-        warnings.warn(f"{message}\nFalling back to a slower way.", stacklevel=2)
+        _report(f"{label} failed its start-up check", error, asked_for)
         return False
     return True
+
+
+def _report(what: str, error: Exception, asked_for: str) -> None:
+    """A failure warns under "auto", and raises for an explicit choice."""
+    message = f"{what}: {type(error).__name__}: {error}"
+    if asked_for != "auto":
+        raise RuntimeError(message) from error
+    warnings.warn(f"{message}\nFalling back to a slower way.", stacklevel=2)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from tinyengine.attention.backend import AttentionSpec
+from tinyengine.attention.backend import AttentionBackend, AttentionSpec
 from tinyengine.config import EngineConfig
 from tinyengine.models.base import Model
 
@@ -39,7 +39,9 @@ def check_pool_fits(num_blocks: int, spec: AttentionSpec, num_layers: int) -> No
         )
 
 
-def working_memory(config: EngineConfig, model: Model) -> int:
+def working_memory(
+    config: EngineConfig, model: Model, backend: AttentionBackend, max_model_len: int
+) -> int:
     """An estimate, in bytes, of the temporaries of the largest step and of the graphs."""
     inner = model.config.intermediate_size
     per_token = (4 * inner + 8 * model.hidden_size) * model.dtype.itemsize  # one layer's, at once
@@ -47,6 +49,12 @@ def working_memory(config: EngineConfig, model: Model) -> int:
     samples = config.max_num_seqs * (1 + config.num_speculative_tokens)
     eager = config.token_budget * per_token + samples * per_sample
     graphs = 2 * config.max_num_seqs * (per_token + per_sample)  # all the buckets together
+    if backend.uses_max_seq_lens:  # it copies a context's keys and values, and makes a mask
+        spec = backend.spec
+        per_key = (
+            2 * spec.num_heads * spec.head_dim + 2 * config.token_budget
+        ) * spec.dtype.itemsize
+        eager += max_model_len * per_key
     return eager + graphs
 
 

@@ -5,9 +5,10 @@ them before it trusts them. Each check raises if the two ways differ.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,19 +20,32 @@ from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
-from tinyengine.runner.device import upload
+from tinyengine.runner.batch import RequestState
+from tinyengine.runner.device import leaves, upload
 from tinyengine.runner.graphs import RunStep, StepGraphs
-from tinyengine.runner.mega_step import Window
+from tinyengine.runner.mega_step import Window, build_window, finish_step
 from tinyengine.runner.model_runner import ModelRunner
-from tinyengine.runner.sampler import build_sampling_batch
 
 STEPS = 4
 NewRunner = Callable[[EngineConfig, int], ModelRunner]  # takes num_blocks; it has no graphs
 
 
-def check_kernels(kernels: Kernels) -> None:
-    """Compare every op with its PyTorch twin. That compiles them all, so no request has to."""
-    torch.testing.assert_close(_run_ops(kernels), _run_ops(TORCH_KERNELS), atol=1e-4, rtol=1e-4)
+def check_kernels(kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
+    """Compare every op with its PyTorch twin. It is also what compiles the Numba ones."""
+    ours = _run_ops(kernels, dtype, dtype, device)
+    twins = _run_ops(TORCH_KERNELS, dtype, torch.float32, torch.device("cpu"))
+    if kernels.product is TORCH_KERNELS.product:  # PyTorch's own, which may round as it was told
+        del ours["product"], twins["product"]
+    tolerance = max(8 * torch.finfo(dtype).eps, 1e-4)
+    for name, found in ours.items():
+        for one, twin in zip(found, twins[name], strict=True):
+            allowed = tolerance if twin.is_floating_point() else 0
+            close: Any = {
+                "atol": allowed,
+                "rtol": allowed,
+                "msg": lambda text, n=name: f"{n}: {text}",
+            }
+            torch.testing.assert_close(one.to(twin), twin, **close)
 
 
 def check_backend(backend: AttentionBackend) -> None:
@@ -61,32 +75,41 @@ class _Uncaptured(StepGraphs):
         return step
 
 
-def _run_ops(kernels: Kernels) -> dict[str, object]:
-    generator, dtype = torch.Generator().manual_seed(0), torch.float32
+def _run_ops(
+    kernels: Kernels, rounding: torch.dtype, dtype: torch.dtype, device: torch.device
+) -> dict[str, Sequence[Tensor]]:
+    generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=dtype)
+        return torch.randn(shape, generator=generator).to(rounding).to(device, dtype)
 
-    x, positions = random(11, 70), torch.arange(11) * 9
-    rotation = kernels.rotation(positions, random(7), dtype)
-    params = [
-        SamplingParams(temperature=row % 3, top_k=9 * row, top_p=0.9, repetition_penalty=2)
-        for row in range(11)
-    ]
-    tokens = kernels.sample(x, positions, build_sampling_batch(params, [range(30)] * 11, 70))
-    results: dict[str, object] = {
-        "add_norm": kernels.add_norm(x, random(11, 70), random(70), random(70), 0.1),
-        "norm_rotate": kernels.norm_rotate(
-            random(11, 3, 14), random(11, 1, 14), rotation, random(2, 14), 0.1
-        ),
-        "activate": [kernels.activate(x, function, True) for function in ACTIVATIONS.values()],
-        "sample": tokens,
-        "top_logprobs": kernels.top_logprobs(x, tokens, 3),
+    # A window of 11 rows. Some sample, some cross a block edge, and some end.
+    requests = []
+    for row in range(11):
+        sampling: Any = {"temperature": row % 3, "top_k": 9 * row, "top_p": 0.9, "seed": row}
+        params = SamplingParams(**sampling, repetition_penalty=2, stop_token_ids=range(10 * row))
+        requests.append(RequestState(row, row, [*range(30)], params, 12 + 9 * row, input_ids=[29]))
+    table = torch.arange(11 * 25).view(11, 25).flip(1).numpy()
+    metadata = build_metadata(range(11, 100, 8)[:11], [1] * 11, table, block_size=4)
+    window = upload(build_window(requests, metadata, 1, 70), device)
+
+    x, positions = random(11, 70), window.metadata.positions
+    rotation = kernels.rotation(positions, random(7).float(), dtype)
+    heads = random(11, 3, 14), random(11, 1, 14)
+    tokens = kernels.sample(x, positions, window.sampling)
+    (kernels.finish_step or finish_step)(window, tokens)
+    stored = torch.bfloat16, torch.float16, torch.float32
+    weights = [kernels.pack(random(37, 70).to(one), dtype) for one in stored]
+    return {
+        "product": [kernels.product(x, weight, random(37)) for weight in weights],
+        "RMSNorm": kernels.add_norm(x, random(11, 70), random(70), None, 0.1),
+        "LayerNorm": kernels.add_norm(x, None, random(70), random(70), 0.1),
+        "norm_rotate": kernels.norm_rotate(*heads, rotation, random(2, 14), 0.1),
+        "activate": [kernels.activate(x, one, True) for one in sorted({*ACTIVATIONS.values()})],
+        "sample": [tokens],
+        "top_logprobs": [kernels.top_logprobs(x, tokens, 3)[..., 1]],  # ids can tie
+        "finish_step": [leaf for leaf in leaves(window) if isinstance(leaf, Tensor)],
     }
-    for stored in (torch.bfloat16, torch.float16, torch.float32):
-        weight = kernels.pack(random(37, 70).to(stored), dtype)
-        results[f"product of {stored}"] = kernels.product(x, weight, random(37))
-    return results
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""Paged attention as Triton kernels. `triton_backend.py` launches them.
+"""Paged attention as Triton kernels. `attention.py` launches them.
 
 One layer's keys, and its values, are contiguous: [slots, KV_HEADS, HEAD_DIM]. GROUP query heads
 share each KV head. Triton's shapes are powers of two, so HEAD_DIM is padded to DIM and masked.
@@ -6,9 +6,6 @@ share each KV head. Triton's shapes are powers of two, so HEAD_DIM is padded to 
 Every length is read from memory, never passed from the host, so a captured launch stays right as
 the requests grow. Cache offsets come from int64 tensors, so they cannot overflow.
 """
-
-# Triton reads annotations as compiler directives, so only the constants have one.
-# mypy: disable-error-code="no-untyped-def"
 
 import triton
 import triton.language as tl

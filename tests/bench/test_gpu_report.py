@@ -1,0 +1,41 @@
+"""The report's own code, on whatever device there is."""
+
+import time
+
+from tinyengine.bench import gpu_report, ladder
+
+PLANTED = """
+import time, pytest
+pytestmark = pytest.mark.gpu
+def test_passes(): pass
+def test_fails(): raise RuntimeError("planted")
+def test_skips(): pytest.skip("no card")
+def test_hangs(): time.sleep(600)
+"""
+
+
+def test_it_goes_on_past_a_failure_and_writes_one_file(tmp_path, capsys):
+    output = tmp_path / "report.md"
+    flags = f"--output {output} --tests tests/missing.py --shapes llama-8m --batch-size 1"
+    assert gpu_report.main(flags.split()) == 1
+    text = output.read_text()
+    assert "GPU: " in text or "ran on a CPU" in text
+    assert "torch 2." in text and "A run of pytest failed" in text
+    for engine in [*ladder.RUNGS, "transformers"]:
+        assert f"batch 1  {engine} " in text
+    assert "| llama-8m, batch 1 | transformers | " in text and "launches" in text
+    assert str(gpu_report.CHECKOUT) not in text
+
+
+def test_a_test_that_hangs_costs_only_its_deadline(tmp_path, monkeypatch):
+    (tmp_path / "test_planted.py").write_text(PLANTED)
+    monkeypatch.setattr(gpu_report, "CHECKOUT", tmp_path)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    text, went_well = gpu_report.tests_section(["test_planted.py"], time.monotonic() + 12)
+    assert "1 failed, 1 not finished, 1 passed, 1 skipped." in text and not went_well
+    assert "    test_planted.py::test_fails\n" in text and "ran out of time" in text
+
+
+def test_a_ladder_with_no_time_left_is_reported():
+    text, went_well = gpu_report.ladder_section("llama-8m", [1], time.monotonic())
+    assert "ran out of time" in text and not went_well

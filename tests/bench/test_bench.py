@@ -125,6 +125,17 @@ def test_the_ladder(device, toy, expected, capsys, monkeypatch, tmp_path):
     assert "window of 16" in report.table(rows) and "window of 16" in plot.read_text()
 
 
+def test_an_interrupted_benchmark_prints_the_rows_that_it_has(toy, capsys, monkeypatch):
+    def rows(bench):
+        yield {"workload": "first", "engine": "ours"}
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tinyengine.bench.command.measure_machine", lambda *_: LIMIT.machine)
+    monkeypatch.setattr("tinyengine.bench.command.Bench.rows", rows)
+    assert main(["bench", "--model", str(toy()), "--json"]) == 130
+    assert json.loads(capsys.readouterr().out)["rows"] == [{"workload": "first", "engine": "ours"}]
+
+
 def test_the_ladder_tells_host_time_from_device_time(toy, monkeypatch):
     """On a clock that only a plan (7 s) and a forward pass (2 s) move."""
     ours, clock = TinyEngine(toy(), device="cpu", dtype="float64", mega_step_size=4), [0.0]

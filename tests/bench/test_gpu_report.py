@@ -1,5 +1,6 @@
 """The report's own code, on whatever device there is."""
 
+import sys
 import time
 
 from tinyengine.bench import gpu_report, ladder
@@ -34,8 +35,21 @@ def test_a_test_that_hangs_costs_only_its_deadline(tmp_path, monkeypatch):
     text, went_well = gpu_report.tests_section(["test_planted.py"], time.monotonic() + 12)
     assert "1 failed, 1 not finished, 1 passed, 1 skipped." in text and not went_well
     assert "    test_planted.py::test_fails\n" in text and "ran out of time" in text
+    assert "RuntimeError: planted" in text
 
 
 def test_a_ladder_with_no_time_left_is_reported():
     text, went_well = gpu_report.ladder_section("llama-8m", [1], time.monotonic())
     assert "ran out of time" in text and not went_well
+
+
+def test_the_gpu_tests_are_found_with_only_the_engine_and_pytest():
+    absent = "msgspec matplotlib hypothesis flashinfer ipywidgets nbformat playwright ctranslate2"
+    code = f"""
+import sys, pytest
+sys.modules.update(dict.fromkeys({absent.split()}))  # importing one now fails
+sys.exit(pytest.main("-m gpu --collect-only -q -p no:cacheprovider".split()))"""
+    deadline = time.monotonic() + 600
+    outcome = gpu_report.run_python(["-c", code], deadline, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert not outcome.failure, outcome.details()
+    assert "test_gpu_ops.py::test_finish_step" in outcome.output or sys.platform != "linux"

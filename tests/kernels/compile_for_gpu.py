@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from tests.attention.dense import PagedCase, make_spec
 from tinyengine import SamplingParams
@@ -29,11 +30,11 @@ from tinyengine.runner.batch import RequestState
 from tinyengine.runner.mega_step import build_window
 
 
-def registers_and_spills(ptx):
+def registers_and_spills(ptx, capability):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         target = re.search(r"\.target (\w+)", ptx)[1]
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+        command = [get_ptxas(capability).path, "-v", f"--gpu-name={target}", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     registers, spills = (re.search(rf"(\d+) {what}", log) for what in ("registers", "bytes spill"))
     return {"registers": int(registers[1]), "spills": int(spills[1])}
@@ -96,7 +97,7 @@ def main(capability, cases):
                 "tf32": ".tf32" in kernel.asm["ptx"],
                 "tensor_cores": "mma." in kernel.asm["ptx"],
             }
-            print(json.dumps(report | registers_and_spills(kernel.asm["ptx"])))
+            print(json.dumps(report | registers_and_spills(kernel.asm["ptx"], capability)))
 
     triton.JITFunction.run = compile_only
     for case in cases:

@@ -18,7 +18,7 @@ CASES = ["float16:256:32", "float16:128:64", "float32:256:16", "float32:128:32",
 CASES += ["float16:16:1"]
 # Half precision at the head sizes of most models, which must not spill.
 COMMON = ["float16:64:3", "float16:128:1", "float16:128:2", "float16:128:7", "float16:ops"]
-BFLOAT16 = ["bfloat16:64:7", "bfloat16:128:4", "bfloat16:ops"]
+BFLOAT16 = ["bfloat16:64:7", "bfloat16:128:4", "bfloat16:128:16", "bfloat16:ops"]
 ATTENTION = {"write_kv", "decode", "merge", "mixed"}
 OPS = {"add_norm", "norm_rotate", "activate", "best", "pick", "cutoff", "race", "advance"}
 

@@ -19,7 +19,6 @@ from tinyengine.config import EngineConfig
 from tinyengine.engine import Engine
 from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.models.toy import save_toy_model
-from tinyengine.pipeline.stage import split_layers
 from tinyengine.pipeline.stage_runner import StageRunner
 from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
@@ -27,6 +26,7 @@ from tinyengine.startup.builder import load_runner
 from tinyengine.startup.self_check import check_graphs
 
 pytest.importorskip("msgspec")
+from tinyengine.pipeline.stage import split_layers  # noqa: E402
 
 EXACT = {"device": "cpu", "dtype": "float64", "block_size": 4}
 TWELVE = SamplingParams(max_tokens=12)

@@ -16,7 +16,7 @@ import torch
 from tinyengine.bench import growth, report, workloads
 from tinyengine.bench.engines import TinyEngine
 from tinyengine.bench.ladder import ladder
-from tinyengine.bench.machine import Limit, measure_machine
+from tinyengine.bench.machine import Limit, Machine, measure_machine
 from tinyengine.bench.peers import CTranslate2, OpenVINO, Transformers
 from tinyengine.bench.race import Fields, Loader, race
 from tinyengine.bench.shapes import SHAPES, save_random_model
@@ -65,14 +65,6 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
         shapes = list(SHAPES)[: 1 if device.type == "cpu" else 2]
     rows = []
     machine = measure_machine(device, dtype)
-    for shape in shapes or [None]:
-        with TemporaryDirectory(prefix="tinyengine-bench-") as scratch:
-            model = save_random_model(shape, Path(scratch), device) if shape else args.model
-            torch.cuda.empty_cache()  # the engines' processes need that memory
-            bench = Bench(args, engine_options, model, Path(scratch), machine)
-            for row in bench.rows():
-                rows.append(row | {"workload": f"{shape}, {row['workload']}"} if shape else row)
-
     setting = {
         "model": "random weights" if shapes else str(args.model),
         "device": torch.cuda.get_device_name(device)
@@ -82,16 +74,32 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
         "threads": 1 if args.workload == "pipeline" else torch.get_num_threads(),
         "torch": torch.__version__,
     }
-    if args.json:
+    try:
+        for shape in shapes or [None]:
+            with TemporaryDirectory(prefix="tinyengine-bench-") as scratch:
+                model = save_random_model(shape, Path(scratch), device) if shape else args.model
+                torch.cuda.empty_cache()  # the engines' processes need that memory
+                for row in Bench(args, engine_options, model, Path(scratch), machine).rows():
+                    prefix = {"workload": f"{shape}, {row['workload']}"} if shape else {}
+                    rows.append(row | prefix)
+    finally:
+        if rows:  # also after Ctrl-C or an error, since they took minutes
+            _show(rows, setting, machine, engine_options, args.json)
+    if args.plot:
+        report.plot(rows, args.plot)
+    return 0
+
+
+def _show(
+    rows: list[Fields], setting: Fields, machine: Machine, engine_options: Fields, as_json: bool
+) -> None:
+    if as_json:
         header = {"version": JSON_VERSION, **setting, **asdict(machine), "options": engine_options}
         print(json.dumps(header | {"rows": rows}))
     else:
         print(", ".join(f"{name}: {value}" for name, value in setting.items()))
         print(f"{machine.bytes_per_s / 1e9:.0f} GB/s, {machine.flops_per_s / 1e9:.0f} GFLOP/s\n")
         print(report.table(rows))
-    if args.plot:
-        report.plot(rows, args.plot)
-    return 0
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -120,7 +128,7 @@ class Bench:
     """The chosen workload on one checkpoint."""
 
     def __init__(
-        self, args: argparse.Namespace, options: Fields, model: Any, scratch: Path, machine: Any
+        self, args: argparse.Namespace, options: Fields, model: Any, scratch: Path, machine: Machine
     ) -> None:
         self.args, self.options, self.scratch, self.machine = args, options, scratch, machine
         self.config = EngineConfig(**options)

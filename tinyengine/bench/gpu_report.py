@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +29,8 @@ from tinyengine.bench.shapes import SHAPES
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ("torch", "triton", "transformers", "flashinfer-python", "numpy")
 MAX_TEST_PROCESSES = 8
+MAX_LINES = 80  # of one process's output
+GRACE_SECONDS = 5
 TARGETS = {"recorded": 1.2, "transformers": 5.0}  # for a window of 16, over each of these
 DESCRIBE_DEVICE = """
 import torch
@@ -44,32 +48,37 @@ class Outcome(NamedTuple):
     failure: str | None  # how it ended, if not well
 
     def details(self) -> str:
-        text = (self.output + self.errors).replace(str(CHECKOUT), ".")
-        return _block("\n".join(text.replace(str(Path.home()), "~").splitlines()[-60:]))
+        """pytest's first failures, since later ones often follow from them; or else the end."""
+        text = (
+            (self.output + self.errors).replace(str(CHECKOUT), ".").replace(str(Path.home()), "~")
+        )
+        if failures := re.search(r"^=+ (FAILURES|ERRORS) =+$", text, re.MULTILINE):
+            return _block("\n".join(text[failures.start() :].splitlines()[:MAX_LINES]))
+        return _block("\n".join(text.splitlines()[-MAX_LINES:]))
 
 
-def run_python(arguments: Sequence[str], deadline: float) -> Outcome:
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+def run_python(arguments: Sequence[str], deadline: float, **variables: str) -> Outcome:
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", **variables}
     env.pop("TRITON_INTERPRET", None)
     # Files and not pipes, which a child's own child could hold open.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        command = [sys.executable, *arguments]
+        process = subprocess.Popen(command, cwd=CHECKOUT, env=env, stdout=out, stderr=err)
         try:
-            code = subprocess.call(
-                [sys.executable, *arguments],
-                cwd=CHECKOUT,
-                env=env,
-                stdout=out,
-                stderr=err,
-                timeout=max(0, deadline - time.monotonic()),
-            )
+            code = process.wait(deadline - time.monotonic())
             failure = f"exit status {code}" if code else None
         except subprocess.TimeoutExpired:
             failure = "it ran out of time"
-        out.seek(0)
-        err.seek(0)
-        return Outcome(
-            out.read().decode(errors="replace"), err.read().decode(errors="replace"), failure
-        )
+            process.send_signal(signal.SIGINT)  # pytest and `bench` then print what they have
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+        finally:
+            process.kill()
+        texts = []
+        for file in (out, err):
+            file.seek(0)
+            texts.append(file.read().decode(errors="replace"))
+    return Outcome(texts[0], texts[1], failure)
 
 
 def device_section(deadline: float) -> str:
@@ -91,7 +100,9 @@ def tests_section(paths: Sequence[str], deadline: float) -> tuple[str, bool]:
     count = min(MAX_TEST_PROCESSES, max(1, (os.cpu_count() or 1) // 2), len(tests))
     with ThreadPoolExecutor(MAX_TEST_PROCESSES) as pool:
         shares = ([*pytest, "-v", "--tb=short", *tests[first::count]] for first in range(count))
-        outcomes = list(pool.map(lambda share: run_python(share, deadline), shares))
+        outcomes = list(
+            pool.map(lambda share: run_python(share, deadline, OMP_NUM_THREADS="1"), shares)
+        )
     pattern = r"^(\S+\.py::.*?) (PASSED|FAILED|ERROR|SKIPPED)"
     verdicts = dict(re.findall(pattern, "\n".join(o.output for o in outcomes), re.MULTILINE))
     counts = Counter(verdicts.get(test, "not finished").lower() for test in tests)
@@ -107,15 +118,16 @@ def tests_section(paths: Sequence[str], deadline: float) -> tuple[str, bool]:
 def ladder_section(shape: str, sizes: Sequence[int], deadline: float) -> tuple[str, bool]:
     flags = f"--workload windows --random-weights {shape} --peers transformers --json --batch-size"
     outcome = run_python(["-m", "tinyengine", "bench", *flags.split(), *map(str, sizes)], deadline)
-    found = re.search(r'^\{"version".*', outcome.output, re.MULTILINE)
-    if outcome.failure or not found:
-        return f"## {shape}\n\nThe ladder failed: {outcome.failure}.\n\n{outcome.details()}", False
-    results = json.loads(found[0])
-    lines = [f"## {shape}", f"Random weights in {results['dtype']}, on {results['device']}."]
-    lines += [_block(table(results["rows"])), "\n".join(_against_targets(results["rows"]))]
+    lines = [f"## {shape}"]
+    if found := re.search(r'^\{"version".*', outcome.output, re.MULTILINE):
+        results = json.loads(found[0])
+        lines.append(f"Random weights in {results['dtype']}, on {results['device']}.")
+        lines += [_block(table(results["rows"])), "\n".join(_against_targets(results["rows"]))]
+    if outcome.failure:
+        lines.append(f"The ladder did not finish: {outcome.failure}.")
     if outcome.errors:  # such as a start-up check that failed, and fell back
         lines.append(outcome._replace(output="").details())
-    return "\n\n".join(lines), True
+    return "\n\n".join(lines), not outcome.failure
 
 
 def _against_targets(rows: list[Fields]) -> Iterator[str]:

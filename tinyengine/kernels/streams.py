@@ -7,23 +7,28 @@ since PyTorch hands out the same 32 streams in turn.
 
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from tinyengine.interrupts import uninterrupted
+
 POOL_SIZE = 32
 _stream_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by living graph
-_lock = threading.Lock()
+_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
-def new_graph(siblings: list[Any], device: torch.device) -> tuple[Any, Any]:
+@contextmanager
+def new_graph(siblings: list[Any], device: torch.device) -> Iterator[tuple[Any, Any]]:
     """A graph, and the stream to capture it on. It joins `siblings`, which must die together."""
-    with _lock:
+    with _capturing, uninterrupted():
         stream = _stream_of[siblings[0]] if siblings else _unused_stream(device)
         graph = torch.cuda.CUDAGraph()
         _stream_of[graph] = stream
         siblings.append(graph)
-    return graph, stream
+        yield graph, stream
 
 
 def _unused_stream(device: torch.device) -> Any:

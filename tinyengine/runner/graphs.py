@@ -16,11 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tinyengine.interrupts import uninterrupted
 from tinyengine.kernels.interface import next_power_of_two
 from tinyengine.kernels.recording import Pool, RecordedInUse, Recording
 from tinyengine.kernels.streams import new_graph
-from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.observe import unwatched
 from tinyengine.protocol import SCRATCH_BLOCK
 from tinyengine.runner import mega_step
@@ -38,7 +36,6 @@ class StepGraphs:
     def __init__(self, mode: str, device: torch.device) -> None:
         self.mode, self.device = mode, device
         self.captured_from: list[Any] = []
-        self.simplify, self.widest = TORCH_KERNELS.simplify, 0  # until it has met its runner
         self.clear()
 
     def clear(self) -> None:
@@ -54,10 +51,9 @@ class StepGraphs:
         if source != self.captured_from:
             self.clear()
             self.captured_from = source
+        width = runner.config.blocks_for(runner.max_model_len)
+        self.table_width = width if runner.backend.takes_any_length else None
         self.simplify = runner.kernels.simplify
-        self.widest = (
-            runner.config.blocks_for(runner.max_model_len) * runner.backend.takes_any_length
-        )
         return True
 
     def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:
@@ -78,12 +74,12 @@ class StepGraphs:
     def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, RunStep]:
         """Copy a host window into its graph's own. Returns that one, and the replay function."""
         window = replace(window, sampling=self.simplify(window.sampling))
-        model = _widened(window, self.widest) if self.widest else window
-        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves(model))
+        template = _widened(window, self.table_width) if self.table_width else window
+        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves(template))
         if key not in self.graphs:
             if len(self.graphs) >= MAX_GRAPHS:
                 self.clear()
-            static = upload(copy.deepcopy(model), self.device)
+            static = upload(copy.deepcopy(template), self.device)
             try:
                 self.graphs[key] = static, self._capture(static, partial(step, static))
             except Exception:
@@ -113,23 +109,22 @@ class StepGraphs:
             step()
         return recording.replay
 
-    @uninterrupted()
     def _capture_on_cuda(self, warm_up: RunStep, step: RunStep) -> RunStep:
         # Every result goes into the window, so all graphs can share memory for their temporaries.
         if not self.cuda_graphs:  # a pool dies with its last graph
             self.pool = torch.cuda.graph_pool_handle()
-        graph, self.stream = new_graph(self.cuda_graphs, self.device)
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        was_collecting = gc.isenabled()
-        gc.disable()  # collecting some dead engine's graph would wreck this capture
-        try:
-            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-                warm_up()  # on this stream, since cuBLAS keeps a workspace for each
-                with torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-                    step()
-        finally:
-            if was_collecting:
-                gc.enable()
+        with new_graph(self.cuda_graphs, self.device) as (graph, self.stream):
+            self.stream.wait_stream(torch.cuda.current_stream(self.device))
+            was_collecting = gc.isenabled()
+            gc.disable()  # collecting some dead engine's graph would wreck this capture
+            try:
+                with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+                    warm_up()  # on this stream, since cuBLAS keeps a workspace for each
+                    with torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
+                        step()
+            finally:
+                if was_collecting:
+                    gc.enable()
         return graph.replay
 
 
@@ -144,10 +139,8 @@ class CpuGraphs(StepGraphs):
         self.optional, self.temporaries = optional, Pool()
 
     def accept(self, runner: Any) -> bool:
-        homes = (
-            getattr(part, "__globals__", {}).get("__name__", "") for part in _step_parts(runner)
-        )
-        is_stock = all(home.startswith("tinyengine.") for home in homes)
+        homes = (getattr(part, "__globals__", {}) for part in _step_parts(runner))
+        is_stock = all(home.get("__name__", "").startswith("tinyengine.") for home in homes)
         return (is_stock or not self.optional) and super().accept(runner)
 
     def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:

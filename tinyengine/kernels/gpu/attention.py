@@ -76,7 +76,8 @@ def attend_mixed(
     # A full tile of wide queries leaves registers for only half a tile of keys.
     num_keys = tile if query.shape[2] <= 64 else _padded(tile // 2)
     inputs, sizes = _arguments(query, cache, block_table, seq_lens, num_keys)
-    launch(kernels.mixed_kernel, grid, output, *inputs, query_start_loc, owners, **sizes, ROWS=tile)
+    sizes |= {"ROWS": tile, "num_stages": 2}  # loading further ahead would take registers too
+    launch(kernels.mixed_kernel, grid, output, *inputs, query_start_loc, owners, **sizes)
     return output
 
 

@@ -54,7 +54,8 @@ def load_scores(logits, seen, penalties, vocab_size, TILE: tl.constexpr):
     scores = tl.load(logits + offsets, mask, other=float("-inf")).to(tl.float32)
     if seen is not None:
         penalty = tl.load(penalties + row).to(tl.float32)
-        penalised = tl.where(scores > 0, scores / penalty, scores * penalty)
+        # Triton's `/` is approximate, which could undo a tie with another token.
+        penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
         scores = tl.where(tl.load(seen + offsets, mask, other=0) != 0, penalised, scores)
     return token_ids, tl.where(scores == scores, scores, float("inf"))
 

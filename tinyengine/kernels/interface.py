@@ -56,4 +56,4 @@ class Kernels:
     # A fused form of `mega_step.finish_step`, if there is one.
     finish_step: Callable[[Any, Tensor], None] | None = None
     # The batch without the facts that `sample` ignores, so that more batches share a graph.
-    simplify: Callable[[SamplingBatch], SamplingBatch] = lambda batch: batch
+    simplify: Callable[[SamplingBatch], SamplingBatch] | None = None

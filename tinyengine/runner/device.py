@@ -44,10 +44,10 @@ def upload(value: T, device: torch.device) -> T:
 def upload_into(target: T, source: T) -> None:
     """Overwrite the tensors of `target`, on the device, with those of its twin on the host."""
     for old, new in zip(leaves(target), leaves(source), strict=True):
-        if isinstance(old, Tensor) and old.numel():
-            if old.shape != new.shape:  # a block table with room to spare
+        if type(new) is Tensor and new.numel():
+            if old.numel() != new.numel():  # a block table with room to spare
                 old = old[:, : new.shape[1]]
-            old.copy_(_pinned(new, old.device), non_blocking=True)
+            old.copy_(_pinned(new, old.device) if old.is_cuda else new, non_blocking=True)
 
 
 def start_read_back(tokens: Tensor, logprobs: Tensor) -> ReadBack:
@@ -69,9 +69,10 @@ def start_read_back(tokens: Tensor, logprobs: Tensor) -> ReadBack:
 
 def leaves(value: Any) -> list[Any]:
     """Every field of a dataclass, and of the dataclasses inside it."""
-    if not hasattr(value, "__dataclass_fields__"):
-        return [value]
-    return [leaf for part in vars(value).values() for leaf in leaves(part)]
+    found = []
+    for part in vars(value).values():
+        found += leaves(part) if hasattr(part, "__dataclass_fields__") else [part]
+    return found
 
 
 def _pinned(tensor: Tensor, device: torch.device) -> Tensor:

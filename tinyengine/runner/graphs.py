@@ -6,11 +6,11 @@ owns one `Window`, and a new batch is copied into it.
 
 import copy
 import gc
-import inspect
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from inspect import ismethod
 from typing import Any
 
 import torch
@@ -45,15 +45,16 @@ class StepGraphs:
 
     def accept(self, runner: Any) -> bool:
         """Whether this runner's step is to be graphed. Graphs of any other code are dropped."""
-        source = [runner.kv_cache.data_ptr(), torch.get_num_threads()]
-        for part in _step_parts(runner):  # weakly, or the runner would keep itself alive
-            source.append(weakref.WeakMethod(part) if inspect.ismethod(part) else part)
+        parts, source = _step_parts(runner), [runner.kv_cache.data_ptr(), torch.get_num_threads()]
+        for part in parts:  # weakly, or the runner would keep itself alive
+            source += [weakref.ref(part.__self__), part.__func__] if ismethod(part) else [part]
         if source != self.captured_from:
             self.clear()
-            self.captured_from = source
-        width = runner.config.blocks_for(runner.max_model_len)
-        self.table_width = width if runner.backend.takes_any_length else None
-        self.simplify = runner.kernels.simplify
+            homes = (getattr(part, "__globals__", {}).get("__name__", "") for part in parts)
+            self.is_stock = all(home.startswith("tinyengine.") for home in homes)
+            width = runner.config.blocks_for(runner.max_model_len)
+            self.table_width = width if runner.backend.takes_any_length else None
+            self.simplify, self.captured_from = runner.kernels.simplify, source
         return True
 
     def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:
@@ -73,9 +74,10 @@ class StepGraphs:
 
     def load(self, window: Window, step: Callable[[Window], None]) -> tuple[Window, RunStep]:
         """Copy a host window into its graph's own. Returns that one, and the replay function."""
-        window = replace(window, sampling=self.simplify(window.sampling))
+        if self.simplify:
+            window = replace(window, sampling=self.simplify(window.sampling))
         template = _widened(window, self.table_width) if self.table_width else window
-        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves(template))
+        key = tuple(leaf.shape if type(leaf) is Tensor else leaf for leaf in leaves(template))
         if key not in self.graphs:
             if len(self.graphs) >= MAX_GRAPHS:
                 self.clear()
@@ -139,9 +141,7 @@ class CpuGraphs(StepGraphs):
         self.optional, self.temporaries = optional, Pool()
 
     def accept(self, runner: Any) -> bool:
-        homes = (getattr(part, "__globals__", {}) for part in _step_parts(runner))
-        is_stock = all(home.get("__name__", "").startswith("tinyengine.") for home in homes)
-        return (is_stock or not self.optional) and super().accept(runner)
+        return super().accept(runner) and (self.is_stock or not self.optional)
 
     def pad(self, max_seq_lens: list[int], max_model_len: int, per_row: bool) -> list[int]:
         return super().pad(max_seq_lens, max_model_len, per_row)[: len(max_seq_lens)]

@@ -218,7 +218,7 @@ class _Recorder:
         running = {request.request_id for request in scheduler.running}
         requests = {}
         for request_id, request in self.requests.items():
-            names.setdefault(request_id, _name(len(names)))
+            names.setdefault(request_id, request_name(len(names)))
             status = "running" if request_id in running else "waiting"
             if request_id not in scheduler.requests:
                 status = request.finish_reason or "aborted"
@@ -232,7 +232,7 @@ class _Recorder:
         return Snapshot(requests, list(scheduler.pool.free), sorted(scheduler.pool.hash_by_block))
 
 
-def _name(index: int) -> str:
+def request_name(index: int) -> str:
     """A to Z, then A1 to Z1, and so on."""
     lap, letter = divmod(index, 26)
     return chr(ord("A") + letter) + (str(lap) if lap else "")

@@ -33,8 +33,8 @@ class Launch:
 
 
 def launch(words: list[int], tensors: list[Tensor]) -> None:
-    # A dispatch mode, such as a recording, sees nothing but ops. Unwatched, we save their cost.
-    if torch._C._len_torch_dispatch_stack():
+    # A mode, such as a recording, sees nothing but ops. Unwatched, we save their cost.
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
         LAUNCH_OP(words, tensors)
     else:
         Launch(words)()

@@ -1,5 +1,6 @@
 """The one builder: for an engine in one process, and for each stage of a pipeline."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from tinyengine.attention.backend import AttentionBackend
 from tinyengine.config import EngineConfig
 from tinyengine.kernels.interface import next_power_of_two
-from tinyengine.loading.checkpoint import Checkpoint
+from tinyengine.loading.checkpoint import Checkpoint, open_checkpoint
 from tinyengine.loading.loader import load_model
 from tinyengine.models.base import Model
 from tinyengine.progress import ProgressBar
@@ -22,6 +23,18 @@ from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, workin
 
 def new_scheduler(config: EngineConfig, num_blocks: int) -> Scheduler:
     return (OverlapScheduler if config.async_scheduling else Scheduler)(config, num_blocks)
+
+
+@plain_torch()
+def open_model(
+    model: str | os.PathLike[str], device: str = "auto", dtype: str = "auto", kernels: str = "auto"
+) -> Model:
+    """A folder's or Hub id's model, with no engine around it. The options are the engine's."""
+    config = EngineConfig(device=device, dtype=dtype, kernels=kernels)
+    checkpoint, where = open_checkpoint(model), choices.choose_device(config.device)
+    precision = choices.choose_dtype(config.dtype, where)
+    chosen = choices.choose_kernels(config.kernels, precision, where)
+    return load_model(checkpoint, precision, where, kernels=chosen)
 
 
 @plain_torch()

@@ -8,13 +8,17 @@ NBVAL := --nbval --nbval-current-env --nbval-cell-timeout 600 --nbval-sanitize-w
 # Notebook kernels are started as plain `python`.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo book rebuild-book site test test-offline lint gpu-report
+.PHONY: demo book engine rebuild-book site test test-offline lint gpu-report
 
 demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
 
 book: .venv/.book
 	$(BIN)/jupyter lab book/00_tour.ipynb
+
+# Write the engine that the chapters build as plain Python, by default to my_engine/.
+engine: .venv/.engine
+	$(BIN)/python book/export.py "$(or $(FOLDER),my_engine)"
 
 # Run the notebooks again and store their outputs: all of them, or CHAPTERS="03 07".
 rebuild-book: .venv/.book

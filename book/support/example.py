@@ -11,11 +11,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from support.exercises import expect
+import torch
+
+from support.edits import describe_edits
+from support.exercises import Mismatch, expect
+from support.tracing import record
 from tinyengine import LLM, SamplingParams, output_hash, trace
 from tinyengine.config import DEFAULT_MODEL
+from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.models.base import Model
 from tinyengine.models.toy import save_toy_model
 from tinyengine.reference import Reference
+from tinyengine.startup.builder import open_model
 
 PROMPTS = [
     [11, 12, 13, 14, 15, 16],  # A
@@ -57,6 +64,33 @@ def toy_folder() -> Path:
         return save_toy_model(folder)
 
 
+@functools.cache
+def real_folder() -> Path:
+    """SmolLM2-135M-Instruct's files. The first call downloads them."""
+    with silence():
+        return open_checkpoint(DEFAULT_MODEL).folder
+
+
+@functools.cache
+def toy_model(dtype: str = "float64", kernels: str = "torch") -> Model:
+    """The package's model, for your engine to run until you write your own."""
+    with silence():
+        return open_model(toy_folder(), "cpu", dtype, kernels)
+
+
+@functools.cache
+def real_model(dtype: str = "float32", kernels: str = "auto") -> Model:
+    """SmolLM2, by default on the package's CPU kernels, which a recording sees as ops."""
+    with silence():
+        return open_model(real_folder(), "cpu", dtype, kernels)
+
+
+@functools.cache
+def real_tokenizer() -> Any:
+    with silence():
+        return open_checkpoint(DEFAULT_MODEL).load_tokenizer()
+
+
 def toy_llm(scheduler: Any = None, runner: Any = None, backend: Any = None, **options: Any) -> LLM:
     """The real engine on the toy model, with your own subclass in place of any of three parts."""
     return _plug_in(toy_folder(), scheduler, runner, backend, TOY_OPTIONS | options)
@@ -82,13 +116,20 @@ def _plug_in(model: Any, scheduler: Any, runner: Any, backend: Any, options: dic
     return llm
 
 
+def one_each(prompts: Any, params: Any) -> list[Any]:
+    return list(params) if isinstance(params, Sequence) else [params] * len(prompts)
+
+
 def run_example(
-    llm: LLM, prompts: Any = PROMPTS, params: Params = PARAMS
+    engine: Any, prompts: Any = PROMPTS, params: Any = PARAMS
 ) -> tuple[list[list[int]], trace.Run]:
-    """Generate under `trace.record`. Returns each request's output tokens, and the record."""
-    with trace.record(llm) as run:
-        outputs = llm.generate(prompts, params, use_tqdm=False)
-    return [output.token_ids for output in outputs], run
+    """Generate with your engine, or an `LLM`. Returns each request's output, and the trace."""
+    if isinstance(engine, LLM):
+        with trace.record(engine) as run:
+            outputs = engine.generate(prompts, params, use_tqdm=False)
+        return [output.token_ids for output in outputs], run
+    with record(engine) as run:
+        return engine.generate(prompts, one_each(prompts, params)), run
 
 
 @functools.cache
@@ -107,8 +148,26 @@ def reference_tokens(
     prompts: Sequence[Sequence[int]] = PROMPTS, params: Params = PARAMS, real: bool = False
 ) -> list[list[int]]:
     """What transformers generates for each prompt of token ids, on the toy or the real model."""
-    each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+    each = [
+        p if isinstance(p, SamplingParams) else SamplingParams(**vars(p))
+        for p in one_each(prompts, params)
+    ]
     return [list(_reference_output(tuple(p), q, real)) for p, q in zip(prompts, each, strict=True)]
+
+
+def reference_logits(token_ids: Sequence[int], real: bool = False) -> torch.Tensor:
+    """[len(token_ids), vocab] transformers' logits after each token."""
+    with silence():
+        return _reference(real).logits(token_ids)
+
+
+def expect_reference(tokens: Any, prompts: Any, params: Any, real: bool = False) -> None:
+    try:
+        expect(tokens, reference_tokens(prompts, params, real), "outputs")
+    except Mismatch as error:
+        if edits := describe_edits():
+            error.add_note(edits)
+        raise
 
 
 def assert_reference(
@@ -116,5 +175,5 @@ def assert_reference(
 ) -> None:
     """Raise at the first token that is not transformers'; else print the count and the hash."""
     tokens = [list(getattr(output, "token_ids", output)) for output in outputs]
-    expect(tokens, reference_tokens(prompts, params, real), "outputs")
+    expect_reference(tokens, prompts, params, real)
     print(f"All {sum(map(len, tokens))} tokens match transformers. Hash: {output_hash(tokens)}")

@@ -46,7 +46,7 @@ def test_every_cell_ran_in_order_and_is_compared(path):
     cells = code_cells(path)
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     for cell in cells:
-        assert cell["metadata"] in ({}, {"tags": ["exercise"]})
+        assert cell["metadata"] in ({}, {"tags": ["exercise"]}, {"tags": ["engine"]})
         assert not re.search("NBVAL_|PYTEST_VALIDATE", "".join(cell["source"]))
     assert not [o for o in outputs(path) if "ename" in o or o.get("name") == "stderr"]
     assert "widgets" not in read(path)["metadata"]

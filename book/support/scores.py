@@ -1,0 +1,130 @@
+"""The scoreboard that ends every chapter: one workload, and a row for each engine so far."""
+
+import importlib
+import time
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from support.example import expect_reference, toy_folder, toy_model
+from tinyengine import SamplingParams, output_hash
+from tinyengine.observe import around
+
+# The requests begin alike, as under a system prompt, and about half stop short of their limit.
+PROMPTS = [[*range(100, 112), *range(6 * n, 6 * n + 1 + n % 3)] for n in range(32)]
+PARAMS = [SamplingParams(max_tokens=33, stop_token_ids=[28])] * 32
+OPTIONS = {"max_num_seqs": 32, "max_num_batched_tokens": 128, "block_size": 4, "num_blocks": 512}
+
+TITLES = {
+    1: "The loop",
+    2: "One owner",
+    3: "The counter",
+    4: "Paging",
+    5: "Sharing",
+    6: "Replay",
+    7: "Windows",
+    8: "Checks",
+    9: "GPU",
+    10: "Your model",
+    11: "Sampling",
+    12: "Kernels",
+    13: "Serving",
+}
+SIDE_ROADS = (9, 12)  # no later chapter builds on these, so only they show their row
+READBACKS = {"tolist", "item", "__int__", "__float__", "__bool__", "__index__"}
+
+
+@dataclass(frozen=True)
+class Score:
+    hash: int
+    tokens_computed: int  # all that the plans scheduled
+    plans: int
+    readbacks: int  # times that the runner turned a tensor into Python's numbers
+    cache_slots: int  # the most that were set aside at once
+    tokens_per_second: float
+
+
+@dataclass(frozen=True, repr=False)
+class Scoreboard:
+    rows: dict[int, Score]  # by chapter
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{'Chapter':14}{'Hash':>10}  Computed  Plans  Readbacks  Cache slots{'Speed':>17}"
+        ]
+        for chapter, s in self.rows.items():
+            counts = f"{s.tokens_computed:10}{s.plans:7}{s.readbacks:11}{s.cache_slots:13}"
+            speed = f"{s.tokens_per_second:8,.0f} tokens/s"
+            lines.append(f"{chapter:2} {TITLES[chapter]:11}{s.hash:10}{counts}{speed}")
+        return "\n".join(lines)
+
+
+def scoreboard(chapter: int, build_engine: Any, model: Any = None) -> Scoreboard:
+    """Score this chapter's engine, on the toy, below the saved engines of the earlier ones.
+
+    It raises if one of them does not give transformers' tokens.
+    """
+    entrants = {}
+    for earlier in range(1, chapter):
+        if earlier not in SIDE_ROADS:
+            module = importlib.import_module(f"mine.ch{8 if earlier == 10 else earlier:02}")
+            entrants[earlier] = module.build_engine, _model(earlier)
+    entrants[chapter] = build_engine, model or _model(chapter)
+    engines = {number: _build(*entrant) for number, entrant in entrants.items()}
+    counts = {number: _count(engine) for number, engine in engines.items()}
+    # They take turns, so that a busy spell of the machine falls on all alike.
+    rounds = [{number: _speed(engine) for number, engine in engines.items()} for _ in range(2)]
+    return Scoreboard({n: Score(*counts[n], max(r[n] for r in rounds)) for n in engines})
+
+
+def _model(chapter: int) -> Any:
+    if chapter < 10:
+        return toy_model()
+    return importlib.import_module("mine.ch10").Llama(toy_folder(), torch.float64)
+
+
+def _build(build_engine: Any, model: Any) -> Any:
+    known = {field.name for field in fields(build_engine(model).scheduler.config)}
+    return build_engine(model, **{name: value for name, value in OPTIONS.items() if name in known})
+
+
+class _Readbacks(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None):
+        self.count += getattr(function, "__name__", "") in READBACKS
+        return function(*args, **(kwargs or {}))
+
+
+def _count(engine: Any) -> tuple[int, int, int, int, int]:
+    scheduler, plans, slots, readbacks = engine.scheduler, [], [0], _Readbacks()
+
+    def schedule(method: Any) -> Any:
+        if plan := method():
+            plans.append(plan)
+        if pool := getattr(scheduler, "pool", None):
+            slots.append((scheduler.config.num_blocks - len(pool.free)) * pool.block_size)
+        else:
+            slots.append(sum(request.max_len for request in scheduler.running))
+        return plan
+
+    def execute(method: Any, plan: Any) -> Any:
+        with readbacks:
+            return method(plan)
+
+    with around(scheduler, "schedule", schedule), around(engine.runner, "execute", execute):
+        outputs = engine.generate(PROMPTS, PARAMS)
+    expect_reference(outputs, PROMPTS, PARAMS)
+    computed = sum(entry.num_scheduled_tokens for plan in plans for entry in plan.scheduled)
+    return output_hash(outputs), computed, len(plans), readbacks.count, max(slots)
+
+
+def _speed(engine: Any) -> float:
+    """Of a warm engine: it keeps its graphs, but not the prefixes of the run before."""
+    if pool := getattr(engine.scheduler, "pool", None):
+        engine.scheduler.pool = type(pool)(engine.scheduler.config)
+    start = time.perf_counter()
+    outputs = engine.generate(PROMPTS, PARAMS)
+    return sum(map(len, outputs)) / (time.perf_counter() - start)

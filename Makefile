@@ -8,10 +8,14 @@ NBVAL := --nbval --nbval-current-env --nbval-cell-timeout 600 --nbval-sanitize-w
 # Notebook kernels are started as plain `python`.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo book rebuild-book site test test-offline lint gpu-report
+.PHONY: demo serve book rebuild-book site test test-offline lint gpu-report
 
 demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
+
+# Flags go in ARGS, such as ARGS="--port 9000".
+serve: .venv/.serve
+	@$(BIN)/tinyengine serve $(ARGS)
 
 book: .venv/.book
 	$(BIN)/jupyter lab book/00_tour.ipynb
@@ -51,11 +55,15 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	@touch $@
 
+.venv/.serve: .venv/.engine
+	$(INSTALL) --editable ".[serve]"
+	@touch $@
+
 .venv/.book: .venv/.engine
 	$(INSTALL) --editable ".[book]"
 	@touch $@
 
 .venv/.test: .venv/.book requirements/flashinfer-cpu.txt
-	$(INSTALL) --editable ".[test,bench]"
+	$(INSTALL) --editable ".[test,bench,serve]"
 	$(INSTALL) --no-deps --requirement requirements/flashinfer-cpu.txt
 	@touch $@

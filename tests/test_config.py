@@ -19,6 +19,16 @@ SAMPLING = {
     "top_k": ([None, -1, 0, 10**9], [-2], [0.9, math.inf]),
     "top_p": ([1e-9, 1], [0, 1.01, *NOT_FINITE], [None, [0.9]]),
     "repetition_penalty": ([1e-6, 1e6], [0, -1, *NOT_FINITE], [None]),
+    "n": ([1, 1024], [0, 1025], [2.0, None]),
+    "min_p": ([0, 1], [-0.1, 1.1, *NOT_FINITE], [None]),
+    "frequency_penalty": ([-2, 2], [-2.1, 2.1, *NOT_FINITE], [None]),
+    "presence_penalty": ([-2, 2], [-2.1, 2.1, *NOT_FINITE], ["1"]),
+    "logit_bias": (
+        [None, {}, {0: -100, 5: 100}, dict.fromkeys(range(1024), 1)],
+        [{0: 101}, {-1: 1}, {0: math.nan}, dict.fromkeys(range(1025), 1)],
+        [[(0, 1)], {"the": 1}, {"-1": 1}, {0: "1"}, {0.5: 1}],
+    ),
+    "prompt_logprobs": ([None, 0, 1024], [-1, 1025], [True]),
     "seed": ([None, 0, 2**63 - 1], [-1, 2**63], [1.5, "1"]),
     "logprobs": ([None, 0, 1024], [-1, 1025], [True]),
     "ignore_eos": ([True], [], [1, "no", None]),
@@ -73,6 +83,13 @@ def test_stop_is_a_string_or_a_list():
     assert SamplingParams(stop=None, stop_token_ids=None) == SamplingParams()
 
 
+def test_a_bias_is_copied_and_takes_ids_as_json_spells_them():
+    given = {"7": 1}
+    params = SamplingParams(logit_bias=given)
+    given.clear()
+    assert {params} == {SamplingParams(logit_bias={7: 1.0})} != {SamplingParams()}
+
+
 def test_params_cannot_change_once_checked():
     stop = ["a"]
     params = SamplingParams(stop=stop)
@@ -108,7 +125,7 @@ def test_an_unknown_sampling_option_names_the_nearest(make_llm, name, hint):
         ("num_scheduler_steps", "equivalent is 'mega_step_size'"),
         ("sampling_params", "equivalent is 'params'"),
         ("min_tokens", "has no equivalent"),
-        ("min_p", "has no equivalent"),
+        ("typical_p", "has no equivalent"),
         ("tensor_parallel_size", "has no equivalent"),
         ("colour", "unknown option 'colour'"),
         ("top_a", "unknown option 'top_a'"),

@@ -18,6 +18,10 @@ SEEDED = [
         top_k=[None, 20, 3][i % 3],
         top_p=[0.9, 1.0][i % 2],
         repetition_penalty=[1.0, 1.0, 1.4, 0.8][i % 4],
+        min_p=[0.1, 0, 0][i % 3],
+        frequency_penalty=[0, 0.5, 0][i % 3],
+        presence_penalty=[0, 0, -1][i % 3],
+        logit_bias={7: 5} if i == 4 else None,
     )
     for i, n in enumerate(LIMITS)
 ]

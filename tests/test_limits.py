@@ -47,6 +47,7 @@ REFUSALS = {
     "100 MB of text": (lambda llm: llm.generate("x" * 10**8), "characters.*max_model_len=4096"),
     "100 MB in a message": (lambda llm: llm.chat([user("x" * 10**8)]), "characters"),
     "a million emoji": (lambda llm: llm.generate("😀" * 10**6), "tokens.*max_model_len=4096"),
+    "a billion samples": (lambda llm: llm.generate("a", n=10**9), "n must be"),
     "a million messages": (lambda llm: llm.chat([user("")] * 10**6), "max_model_len=4096"),
     "a huge range": (lambda llm: llm.generate(range(10**12)), "max_model_len=4096"),
     "a huge tensor": (lambda llm: llm.generate(torch.tensor(1).expand(10**10)), "max_model_len"),

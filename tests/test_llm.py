@@ -256,7 +256,13 @@ def test_the_shortcut_follows_the_working_directory(toy, expected, events, monke
 
 @pytest.mark.parametrize(
     ("prompts", "options"),
-    [(None, {}), (["a", b"b"], {}), ("a", {"top_p": "1"}), ("a", {"use_tqdm": 0}), ("a", {"n": 2})],
+    [
+        (None, {}),
+        (["a", b"b"], {}),
+        ("a", {"top_p": "1"}),
+        ("a", {"use_tqdm": 0}),
+        ("a", {"best_of": 2}),
+    ],
 )
 def test_the_shortcut_refuses_before_it_loads(toy, events, prompts, options):
     with pytest.raises(TypeError):

@@ -37,6 +37,7 @@ def params(folder):
         replace(LONG, temperature=i % 2, seed=i, repetition_penalty=[1.5, 1, 0.7][i % 3])
         for i in range(len(PROMPTS))
     ]
+    params[5] = replace(params[5], frequency_penalty=1)
     with LLM(folder, device="cpu", dtype="float64") as llm:
         free = llm.generate(PROMPTS, params)
     for index, position in ((0, 50), (3, 21)):

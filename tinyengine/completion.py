@@ -15,12 +15,13 @@ class Completion:
     prompt_token_ids: list[int]
     finish_reason: str  # "stop" or "length"
     logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None  # nothing predicts the first token
 
     def __str__(self) -> str:
         return self.text
 
 
-def output_hash(outputs: Completion | Iterable[Completion | Iterable[int]]) -> int:
+def output_hash(outputs: Completion | Iterable[Completion | Iterable[Completion | int]]) -> int:
     """The prototype's fingerprint of all output tokens, in request order. It can collide:
 
     >>> output_hash([[1, 23]]), output_hash([[2], [0]])
@@ -28,9 +29,10 @@ def output_hash(outputs: Completion | Iterable[Completion | Iterable[int]]) -> i
     """
     fingerprint = 0
     for output in [outputs] if isinstance(outputs, Completion) else outputs:
-        tokens: Any = output.token_ids if isinstance(output, Completion) else output
-        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        for token in tokens if isinstance(tokens, Iterable) else [tokens]:
-            token = check_number("a token id", token, int, 0)
-            fingerprint = (fingerprint * 23 + token) % 1_000_000_007
+        items: Any = output.token_ids if isinstance(output, Completion) else output
+        items = items.tolist() if hasattr(items, "tolist") else items
+        for item in items if isinstance(items, Iterable) else [items]:
+            for token in item.token_ids if isinstance(item, Completion) else [item]:  # with `n`
+                token = check_number("a token id", token, int, 0)
+                fingerprint = (fingerprint * 23 + token) % 1_000_000_007
     return fingerprint

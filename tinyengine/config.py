@@ -14,6 +14,8 @@ MAX_WINDOW = 1024
 MAX_LOGPROBS = 1024
 MAX_STOPS = 256  # stop strings, and stop token ids, per request
 MAX_STOP_CHARS = 1024
+MAX_BIASES = 1024
+MAX_SAMPLES = 1024
 MAX_INT = 2**63 - 1
 
 
@@ -22,13 +24,15 @@ class Option:
     """What one option takes. A default of None allows None, and one of () asks for a list."""
 
     default: Any
-    kind: type  # int, float, bool or str
+    kind: type  # int, float, bool, str, or dict for a number by token id
     help: str
     low: float = 0
     high: float = MAX_INT
     choices: tuple[str, ...] | None = None
 
     def check(self, name: str, value: Any) -> Any:
+        if self.kind is dict:
+            return _check_by_token(name, value, self.low, self.high)
         if self.kind in (int, float):
             return check_number(name, value, self.kind, self.low, self.high)
         check_type(name, value, self.kind)
@@ -38,7 +42,8 @@ class Option:
 
 
 def option(default: Any, kind: type, help: str, **limits: Any) -> Any:
-    return field(default=default, metadata={"option": Option(default, kind, help, **limits)})
+    metadata = {"option": Option(default, kind, help, **limits)}
+    return field(default=default, hash=kind is not dict, metadata=metadata)
 
 
 def choice(help: str, *others: str) -> Any:
@@ -50,12 +55,23 @@ class SamplingParams:
     """How one request picks its tokens, and when it ends."""
 
     max_tokens: int = option(128, int, "the most tokens to generate", low=1)
+    n: int = option(1, int, "samples for each prompt", low=1, high=MAX_SAMPLES)
     temperature: float = option(0.0, float, "0 is greedy", high=1e6)
     # None keeps every token, and so do vLLM's 0 and -1.
     top_k: int | None = option(None, int, "sample from the N likeliest tokens", low=-1)
     top_p: float = option(1.0, float, "sample from the likeliest tokens that add up to X", high=1)
+    min_p: float = option(0.0, float, "drop tokens under X times as likely as the best", high=1)
+    logit_bias: dict[int, float] | None = option(
+        None, dict, "add X to a token's logit; repeat it for more", low=-100, high=100
+    )
     repetition_penalty: float = option(
         1.0, float, "above 1 discourages tokens that have appeared", low=1e-6, high=1e6
+    )
+    frequency_penalty: float = option(
+        0.0, float, "take X off a logit for each time its token is in the output", low=-2, high=2
+    )
+    presence_penalty: float = option(
+        0.0, float, "take X off a logit if its token is in the output", low=-2, high=2
     )
     seed: int | None = option(None, int, "makes sampling repeatable")
     stop: Sequence[str] = option((), str, "end before this text; repeat it for more")
@@ -63,6 +79,9 @@ class SamplingParams:
     ignore_eos: bool = option(False, bool, "go on past the end-of-sequence token")
     logprobs: int | None = option(
         None, int, "report the N likeliest tokens at each position, with --json", high=MAX_LOGPROBS
+    )
+    prompt_logprobs: int | None = option(
+        None, int, "the same for each position of the prompt", high=MAX_LOGPROBS
     )
 
     def __post_init__(self) -> None:
@@ -164,6 +183,18 @@ def _check_options(options: object, names: Sequence[str]) -> None:
         elif value is not None or rule.default is not None:
             value = rule.check(name, value)
         object.__setattr__(options, name, value)
+
+
+def _check_by_token(name: str, values: Any, low: float, high: float) -> dict[int, float]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{name} must be a dict by token id, not {type(values).__name__}")
+    check_number(f"the number of entries in {name}", len(values), int, 0, MAX_BIASES)
+    checked = {}
+    for key, value in values.items():
+        is_digits = isinstance(key, str) and re.fullmatch("[0-9]{1,18}", key)  # as JSON has them
+        token = check_number(f"each token id of {name}", int(key) if is_digits else key, int, 0)
+        checked[token] = check_number(f"{name}[{token}]", value, float, low, high)
+    return checked
 
 
 def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:

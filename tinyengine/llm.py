@@ -1,20 +1,27 @@
 """Text in, text out."""
 
+import asyncio
 import ctypes
 import os
 import platform
-from collections.abc import Generator
 from functools import partial
 from typing import Any, Self
 
 from tinyengine.config import DEFAULT_MODEL, ENGINE_OPTIONS, EngineConfig, SamplingParams
 from tinyengine.engine import Engine
 from tinyengine.frontend import calls
+from tinyengine.frontend.async_calls import AsyncCalls, AsyncStream
 from tinyengine.frontend.dispatcher import Dispatcher
 from tinyengine.frontend.forks import drop_lost_threads
+from tinyengine.frontend.generation import Generation
 from tinyengine.frontend.intake import Intake, Params, take_each
 from tinyengine.frontend.option_names import check_option_names
-from tinyengine.frontend.prompts import PromptEncoder, split_conversations, split_prompts
+from tinyengine.frontend.prompts import (
+    PromptEncoder,
+    is_conversation,
+    split_conversations,
+    split_prompts,
+)
 from tinyengine.interrupts import uninterrupted
 from tinyengine.loading.checkpoint import Checkpoint, open_checkpoint
 from tinyengine.protocol import Stats
@@ -35,15 +42,15 @@ class LLM:
         self.encoder = PromptEncoder(self.tokenizer, vocab_size, self.max_model_len)
         self.dispatcher = Dispatcher(_start_engine(self.checkpoint, self.config))
         self.intake = Intake(self.encoder, self.checkpoint.eos_token_ids, self.engine)
+        self.async_calls = AsyncCalls(self.dispatcher)
 
     def generate(
         self, prompts: Any, params: Params = None, *, use_tqdm: bool = True, **options: Any
     ) -> Any:
         """One prompt, as text or token ids, gives a `Completion`. A batch gives a list of them."""
-        items, alone = split_prompts(prompts)
-        generations = take_each(self.intake.from_prompt, items, params, options)
-        completions = list(calls.complete(self.dispatcher, generations, use_tqdm))
-        return completions[0] if alone else completions
+        generations, alone = self._take_prompts(prompts, params, options)
+        results = list(calls.complete(self.dispatcher, generations, use_tqdm))
+        return results[0] if alone else results
 
     def chat(
         self,
@@ -56,24 +63,47 @@ class LLM:
         **options: Any,
     ) -> Any:
         """Like `generate`, for a list of {"role": ..., "content": ...} or a batch of such lists."""
-        items, alone = split_conversations(messages)
-        take = partial(
-            self.intake.from_chat, tools=tools, chat_template_kwargs=chat_template_kwargs
+        generations, alone = self._take_chats(
+            messages, params, options, tools, chat_template_kwargs
         )
-        generations = take_each(take, items, params, options)
-        completions = list(calls.complete(self.dispatcher, generations, use_tqdm))
-        return completions[0] if alone else completions
+        results = list(calls.complete(self.dispatcher, generations, use_tqdm))
+        return results[0] if alone else results
 
     def stream(
         self, prompt: Any, params: SamplingParams | None = None, **options: Any
-    ) -> Generator[str, None, None]:
-        """Yield pieces of text that join to what `generate` would give."""
-        items, alone = split_prompts(prompt)
-        if not alone:
-            raise TypeError("stream takes one prompt; use generate for a batch")
-        self.dispatcher.check_open()  # now, and not at the first piece
-        [generation] = take_each(self.intake.from_prompt, items, params, options)
-        return calls.stream(self.dispatcher, generation)
+    ) -> calls.Stream:
+        """For one prompt or conversation, yield pieces of text that join to the completion's."""
+        return calls.Stream(self.dispatcher, self._take_one(prompt, params, options))
+
+    async def agenerate(
+        self, prompts: Any, params: Params = None, *, use_tqdm: bool = False, **options: Any
+    ) -> Any:
+        """`generate`, for asyncio. Cancelling it aborts its requests."""
+        generations, alone = await asyncio.to_thread(self._take_prompts, prompts, params, options)
+        results = await self.async_calls.complete(generations, use_tqdm)
+        return results[0] if alone else results
+
+    async def achat(
+        self,
+        messages: Any,
+        params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
+        **options: Any,
+    ) -> Any:
+        """`chat`, for asyncio."""
+        arguments = messages, params, options, tools, chat_template_kwargs
+        generations, alone = await asyncio.to_thread(self._take_chats, *arguments)
+        results = await self.async_calls.complete(generations, use_tqdm)
+        return results[0] if alone else results
+
+    def astream(
+        self, prompt: Any, params: SamplingParams | None = None, **options: Any
+    ) -> AsyncStream:
+        """`stream`, for `async for`."""
+        return AsyncStream(self.async_calls, partial(self._take_one, prompt, params, options))
 
     @property
     def engine(self) -> Engine:
@@ -95,6 +125,32 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _take_prompts(
+        self, prompts: Any, params: Params, options: dict[str, Any]
+    ) -> tuple[list[Generation], bool]:
+        """The generations, and whether the caller gave one prompt alone and not a batch."""
+        items, alone = split_prompts(prompts)
+        return take_each(self.intake.from_prompt, items, params, options), alone
+
+    def _take_chats(
+        self, messages: Any, params: Params, options: dict[str, Any], tools: Any, variables: Any
+    ) -> tuple[list[Generation], bool]:
+        items, alone = split_conversations(messages)
+        take = partial(self.intake.from_chat, tools=tools, chat_template_kwargs=variables)
+        return take_each(take, items, params, options), alone
+
+    def _take_one(self, prompt: Any, params: Params, options: dict[str, Any]) -> Generation:
+        self.dispatcher.check_open()  # now, and not at the first piece
+        if is_conversation(prompt):
+            template = options.pop("tools", None), options.pop("chat_template_kwargs", None)
+            generations, alone = self._take_chats(prompt, params, options, *template)
+        else:
+            generations, alone = self._take_prompts(prompt, params, options)
+        if not alone or generations[0].followers:
+            kind = ValueError if alone else TypeError
+            raise kind("stream takes one prompt, with n=1; use generate for a batch or samples")
+        return generations[0]
 
 
 def _start_engine(checkpoint: Checkpoint, config: EngineConfig) -> Engine:

@@ -55,6 +55,7 @@ class ModelRunnerOutput:
     sampled_token_ids: dict[int, list[int]]
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # for those that asked
     num_steps: int = 1  # the steps that ran, which can be fewer than were planned
+    prompt_logprobs: dict[int, dict[int, Logprobs]] = field(default_factory=dict)  # by position
 
 
 @dataclass

@@ -52,8 +52,9 @@ class Reference:
     @plain_torch()
     def generate(self, prompt: Sequence[int], params: SamplingParams) -> list[int]:
         """The output tokens. It follows the limits, stop tokens and penalty of `params`."""
-        if params.temperature or params.stop:
-            raise ValueError("the reference is greedy, and takes no temperature or stop strings")
+        for name in ("temperature", "stop", "logit_bias", "frequency_penalty", "presence_penalty"):
+            if getattr(params, name):
+                raise ValueError(f"the reference is plain greedy decoding, and takes no {name}")
         eos = () if params.ignore_eos else self.checkpoint.eos_token_ids
         room = self.checkpoint.max_model_len(None) - len(prompt)
         input_ids = torch.tensor([list(prompt)], device=self.device)

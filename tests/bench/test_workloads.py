@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.toy_tokenizers import save_text_model
-from tinyengine.bench import command, growth, race, report, workloads
+from tinyengine.bench import command, growth, race, report, serving, workloads
 from tinyengine.bench.engines import Attempt
 from tinyengine.bench.machine import Machine
 from tinyengine.cli.main import main
@@ -24,6 +24,7 @@ ROWS = {  # workload -> what its rows are of
     ],
     "prompt": ["tinyengine"],
     "chat": ["tinyengine", "tinyengine, 1 step", "tinyengine, 1 step, eager"],
+    "serving": [*serving.WINDOWS] * 3 + ["offline", "16 HTTP clients"],
     "drafts": ["8 drafts", "no drafts"] * 3,
     "pipeline": ["2 stages", "1 stage", "1 stage, chunked"],
     "lengths": ["has 4,000 tokens", "request alone", "full max_model_len"],
@@ -55,6 +56,7 @@ def test_a_workload(workload, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(race, "Entrant", InThisProcess)
     monkeypatch.setattr(command, "measure_machine", lambda *_: Machine(1e9, 1e9))
     monkeypatch.setattr(workloads, "TOPICS", workloads.TOPICS[:1])
+    monkeypatch.setattr(serving, "NUM_ARRIVALS", 4)
     for name, size in {"NUM_CALLS": 5, "FEW_REQUESTS": 3, "FEW_TOKENS": 5}.items():
         monkeypatch.setattr(growth, name, size)
     folder = save_text_model(tmp_path, "byte_level", max_position_embeddings=8192)
@@ -69,4 +71,4 @@ def test_a_workload(workload, tmp_path, monkeypatch, capsys):
         assert row.get("tokens_per_s", row.get("ratio")) > 0
     # Only sampling may change the tokens.
     hashes = {(row.get("workload"), row.get("hash")) for row in rows}
-    assert len(hashes) == {"sampling": 2, "drafts": 3}.get(workload, 1)
+    assert len(hashes) == {"sampling": 2, "drafts": 3, "serving": 4}.get(workload, 1)

@@ -104,6 +104,29 @@ def test_a_rows_tools_are_not_lost(cli, tmp_path, flags, cause):
     assert status == 2 and "line 1" in err and cause in err
 
 
+def test_samples_scores_and_a_bias(cli, model, make_llm):
+    flags = "--n 2 --temperature 1 --seed 3 --min-p 0.01 --presence-penalty -1 --max-tokens 9"
+    flags += " --frequency-penalty 1 --logit-bias 70=4 --logit-bias 71=-100 --prompt-logprobs 0"
+    options = {"n": 2, "temperature": 1, "seed": 3, "min_p": 0.01, "presence_penalty": -1}
+    options |= {"frequency_penalty": 1, "logit_bias": {70: 4, 71: -100}, "max_tokens": 9}
+    wanted = make_llm(model).generate("one", **options)
+    rows = [*map(json.loads, cli("generate", *flags.split(), "one", "--json")[1].splitlines())]
+    assert [(row["index"], row["sample"], row["token_ids"]) for row in rows] == [
+        (0, number, one.token_ids) for number, one in enumerate(wanted)
+    ]
+    assert len(rows[1]["prompt_logprobs"]) == 3
+    assert re.fullmatch(r"(?s)\[0\.0\] .*\n\[0\.1\] .*", cli("generate", *flags.split(), "one")[1])
+    status, _, error = cli("generate", "one", "--logit-bias", "the")
+    assert status == 2 and "such as 42=-100" in error
+
+
+def test_a_chat_is_streamed(cli, monkeypatch):
+    pieces = []
+    monkeypatch.setattr("tinyengine.cli.generate.show", lambda text, **_: pieces.append(text))
+    assert cli("generate", "--chat", "one", "--max-tokens", 20)[0] == 0
+    assert len(pieces) > 5
+
+
 def test_one_prompt_is_streamed_without_control_characters(cli, model, make_llm):
     text = make_llm(model).chat([{"role": "user", "content": "hi"}]).text
     escaped = "".join(

@@ -80,7 +80,7 @@ def test_a_rows_options_override_the_flags(read):
         ('{"prompt": "a", "topP": 1}', "did you mean 'top_p'"),
         ('{"prompt": "a", "Messages": []}', "did you mean 'messages'"),
         ('{"prompt": "a", "max_new_tokens": 1}', "equivalent is 'max_tokens'"),
-        ('{"prompt": "a", "Presence-Penalty": 1}', "no equivalent"),
+        ('{"prompt": "a", "Length-Penalty": 1}', "no equivalent"),
         ('{"prompt": "a", "dtype": "float16"}', "engine option"),
         ('{"prompt": "a", "prompt": "b"}', "appears twice"),
         ('{"prompt": "a", "temperature": NaN}', "temperature"),

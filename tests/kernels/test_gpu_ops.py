@@ -111,14 +111,15 @@ def test_the_sampler_draws_the_same_tokens(random, device, monkeypatch, vocab_si
     logits = random(rows, vocab_size).mul_(2)
     if has_ties:
         logits.round_()[:, 1::4] = -math.inf
-    assert_same_tokens(logits, mixed_batch(rows, vocab_size))
+    for adjusted in (False, True):
+        assert_same_tokens(logits, mixed_batch(rows, vocab_size, adjusted))
 
 
 @on_each_device
 def test_a_real_vocabulary(device):
     rows, vocab_size = (64, 151_936) if device == "cuda" else (3, 2500)
     assert_same_tokens(
-        3 * torch.randn(rows, vocab_size, device=device), mixed_batch(rows, vocab_size)
+        3 * torch.randn(rows, vocab_size, device=device), mixed_batch(rows, vocab_size, False)
     )
 
 
@@ -130,7 +131,9 @@ def test_the_cut_off_is_exact(device, options):
     """Nearly equal scores differ only in the last digit. Each of those that is kept wins a draw."""
     logits = torch.tensor([0.0, *(-1 - 2**-23 * n for n in (3, 0, 6, 1, 5, 2, 7, 4))]).repeat(40, 1)
     params = [SamplingParams(temperature=1e5, seed=seed, **options) for seed in range(40)]
-    tokens = assert_same_tokens(logits.to(device), build_sampling_batch(params, [[]] * 40, 9))
+    tokens = assert_same_tokens(
+        logits.to(device), build_sampling_batch(params, [[]] * 40, [0] * 40, 9)
+    )
     kept = {(4, None): 4, (None, 0.7): 7, (7, 0.6): 5}[options.get("top_k"), options.get("top_p")]
     assert set(tokens.tolist()) == set(logits[0].topk(kept).indices.tolist())
 
@@ -142,8 +145,9 @@ def test_the_sampler_reports_one_bad_logit_anywhere(device, monkeypatch, value):
     logits = torch.randn(8, 77, device=device)
     logits[range(5), [0, 63, 64, 76, 30]] = value
     logits[5] = -math.inf
-    tokens = assert_same_tokens(logits, mixed_batch(8, 77))
-    assert (tokens == NON_FINITE).tolist() == [True] * 6 + [False] * 2
+    for adjusted in (False, True):
+        tokens = assert_same_tokens(logits, mixed_batch(8, 77, adjusted))
+        assert (tokens == NON_FINITE).tolist() == [True] * 6 + [False] * 2
 
 
 @triton.jit
@@ -168,7 +172,7 @@ def test_the_noise_is_the_twins_even_where_it_is_largest(device):
 def test_finish_step(device, rows, block_size, penalty):
     """Rows stop, fill up, meet a NaN and cross block edges, over 6 steps."""
     params, lengths = (
-        SamplingParams(repetition_penalty=penalty),
+        SamplingParams(repetition_penalty=penalty, frequency_penalty=penalty - 1),
         torch.randint(1, 40, (rows,)).tolist(),
     )
     requests = [

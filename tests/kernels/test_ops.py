@@ -125,7 +125,10 @@ def test_top_logprobs(vocab_size):
 @pytest.mark.parametrize("kernels", [OURS, TWIN], ids=lambda kernels: kernels.name)
 def test_one_row_that_samples_makes_no_work_for_the_greedy_ones(kernels):
     def allocated(params):
-        batch, logits = build_sampling_batch(params, [[]] * 128, 4096), torch.randn(128, 4096)
+        batch, logits = (
+            build_sampling_batch(params, [[]] * 128, [0] * 128, 4096),
+            torch.randn(128, 4096),
+        )
         with torch.profiler.profile(profile_memory=True) as profile:
             kernels.sample(logits, torch.arange(128), batch)
         assert not [event.name for event in profile.events() if "sort" in event.name]

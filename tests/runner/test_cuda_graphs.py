@@ -16,7 +16,7 @@ import torch
 from tests.devices import CUDA
 from tests.helpers import ids, random_prompts
 from tinyengine import SamplingParams
-from tinyengine.kernels import streams
+from tinyengine.kernels import cuda_graphs
 from tinyengine.kernels.recording import Recording
 from tinyengine.runner import graphs
 from tinyengine.runner.graphs import StepGraphs
@@ -40,7 +40,7 @@ def model_the_driver(monkeypatch):
 
     @contextlib.contextmanager
     def capture(graph, pool, stream, mode):
-        assert not gc.isenabled() and streams._capturing.locked()
+        assert not gc.isenabled() and cuda_graphs._capturing.locked()
         graph.stream, graph.workspace = stream, workspaces.setdefault(stream, object())
         with Recording() as graph.recording:
             yield

@@ -236,7 +236,16 @@ def test_a_recording_refuses_to_read_a_value(look, mode):
 
 
 EVERY_FEATURE = SamplingParams(
-    max_tokens=17, temperature=1, top_k=9, top_p=0.9, repetition_penalty=2, seed=1, logprobs=2
+    max_tokens=17,
+    temperature=1,
+    top_k=9,
+    top_p=0.9,
+    repetition_penalty=2,
+    seed=1,
+    logprobs=2,
+    min_p=0.1,
+    logit_bias={3: 1},
+    frequency_penalty=1,
 )
 
 

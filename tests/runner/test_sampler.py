@@ -1,6 +1,10 @@
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import (
+    MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -14,19 +18,31 @@ from tinyengine.reference import Reference
 from tinyengine.runner.sampler import build_sampling_batch
 from tinyengine.startup.choices import choose_kernels
 
-VOCAB, DRAWS, HISTORY = 24, 20_000, [0, 3, 5, 8, 13, 21]
+VOCAB, DRAWS, HISTORY, PROMPT_LEN = 24, 20_000, [0, 3, 5, 8, 13, 21, 3, 13, 13], 4
 LOGITS = torch.randn(VOCAB, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
+def adjusted(logits, params, history, prompt_len):
+    """The bias and the penalties, in the order of vLLM's sampler, one token at a time."""
+    scores = logits.double().clone()
+    for token, bias in (params.logit_bias or {}).items():
+        scores[token] += bias
+    penalise = RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
+    scores = penalise(torch.tensor([history]), scores[None])[0]
+    for token, count in Counter(history[prompt_len:]).items():
+        scores[token] -= count * params.frequency_penalty + params.presence_penalty
+    return scores
+
+
 def exact_distribution(params):
-    scores, history = LOGITS[None].clone(), torch.tensor([HISTORY])
+    scores = adjusted(LOGITS, params, HISTORY, PROMPT_LEN)[None]
     for stage in (
-        RepetitionPenaltyLogitsProcessor(params.repetition_penalty),
         TemperatureLogitsWarper(params.temperature),
+        MinPLogitsWarper(params.min_p),
         TopKLogitsWarper(params.top_k or VOCAB),
         TopPLogitsWarper(params.top_p),
     ):
-        scores = stage(history, scores)
+        scores = stage(None, scores)
     return scores[0].softmax(-1)
 
 
@@ -48,6 +64,10 @@ def p_value(tokens, probs):
         {"temperature": 1.5, "top_p": 0.7},
         {"temperature": 1.0, "top_k": 1000},
         {"temperature": 1.2, "top_k": 11, "top_p": 0.8, "repetition_penalty": 1.8},
+        {"temperature": 0.6, "min_p": 0.1},
+        {"temperature": 1.0, "min_p": 0.15, "top_p": 0.8},
+        {"temperature": 1.0, "frequency_penalty": -0.7, "presence_penalty": 0.4},
+        {"temperature": 1.0, "logit_bias": {0: 4, 1: -100, 13: 3}, "repetition_penalty": 1.8},
     ],
     ids=str,
 )
@@ -55,7 +75,7 @@ def p_value(tokens, probs):
 def test_draws_follow_the_exact_distribution(kernels, options, varying):
     sample = choose_kernels(kernels, torch.float32, torch.device("cpu")).sample
     params = SamplingParams(**options, seed=2**63 - 1)
-    batch = build_sampling_batch([params] * DRAWS, [HISTORY] * DRAWS, VOCAB)
+    batch = build_sampling_batch([params] * DRAWS, [HISTORY] * DRAWS, [PROMPT_LEN] * DRAWS, VOCAB)
     positions = torch.full((DRAWS,), 6)
     (batch.seed if varying == "seed" else positions).copy_(torch.arange(DRAWS))
     tokens = sample(LOGITS.expand(DRAWS, -1), positions, batch)
@@ -87,6 +107,47 @@ def test_repetition_penalty_matches_transformers(make_llm, expected, toy, penalt
     wanted = expected(toy(), prompts, params)
     assert ids(make_llm().generate(prompts, params)) == wanted
     assert wanted != expected(toy(), prompts, SamplingParams())
+
+
+ADJUSTED = [
+    {"frequency_penalty": 0.6},
+    {"presence_penalty": 2},
+    {},
+    {"frequency_penalty": -0.3, "presence_penalty": 1.5, "repetition_penalty": 1.3},
+    {"logit_bias": {0: 3.5, 4: -100}},
+    {"logit_bias": {1: 6}, "repetition_penalty": 2, "frequency_penalty": 0.5},
+]
+WAYS = {  # engine options, and a count that shows that the way was taken
+    "windows": ({}, "generated_tokens"),
+    "numba": ({"dtype": "float32"}, "generated_tokens"),
+    "replay": ({"graph_mode": "replay", "mega_step_size": 5}, "generated_tokens"),
+    "overlap": ({"async_scheduling": True, "mega_step_size": 3}, "generated_tokens"),
+    "drafts": ({"num_speculative_tokens": 3, "mega_step_size": 1}, "accepted_tokens"),
+    "preemption": ({"num_blocks": 30, "block_size": 4, "max_num_batched_tokens": 9}, "preemptions"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_bias_and_penalties_in_a_mixed_batch_match_a_plain_calculation(make_llm, toy, way):
+    folder, prompts = toy(vocab_size=12), random_prompts(9, 20, 5, 1, 13, 7, vocab_size=12)
+    params = [SamplingParams(max_tokens=40, **options) for options in ADJUSTED]
+    llm, reference = make_llm(folder, **WAYS[way][0]), Reference(folder, "float64")
+    for prompt, one, tokens in zip(
+        prompts, params, ids(llm.generate(prompts, params)), strict=True
+    ):
+        history, start = prompt + tokens, len(prompt)
+        logits = reference.logits(history)[start - 1 : -1]
+        scores = [adjusted(row, one, history[:n], start) for n, row in enumerate(logits, start)]
+        assert tokens == [row.argmax().item() for row in scores]
+        assert (tokens == logits.argmax(-1).tolist()) == (one == SamplingParams(max_tokens=40))
+    assert getattr(llm.stats, WAYS[way][1]) > 0
+
+
+def test_min_p_of_one_leaves_only_the_best_token(make_llm):
+    llm, hot = make_llm(), SamplingParams(max_tokens=20, temperature=5, seed=0)
+    each = [replace(hot, min_p=1), replace(hot, temperature=0), hot]
+    only_best, greedy, free = ids(llm.generate([[1, 2]] * 3, each))
+    assert only_best == greedy != free
 
 
 @pytest.mark.parametrize("count", [0, 3, 200])

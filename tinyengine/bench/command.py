@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tinyengine.bench import growth, report, workloads
+from tinyengine.bench import growth, report, serving, workloads
 from tinyengine.bench.engines import TinyEngine
 from tinyengine.bench.ladder import ladder
 from tinyengine.bench.machine import Limit, Machine, measure_machine
@@ -28,7 +28,8 @@ from tinyengine.startup.memory import CPU_POOL_TOKENS
 
 JSON_VERSION = 1
 BATCHED = ("latency", "sampling", "windows")  # these take --batch-size
-WORKLOADS = (*BATCHED, "prompt", "chat", "drafts", "pipeline", "lengths", "growth")
+WORKLOADS = (*BATCHED, "prompt", "chat", "serving", "drafts", "pipeline", "lengths", "growth")
+SERVER_PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
 TOP_P = {"temperature": 0.8, "top_p": 0.9, "seed": 0}
 
 
@@ -109,6 +110,8 @@ def _check(args: argparse.Namespace) -> None:
         check_number("--batch-size", size, int, 1, 1024)
     if args.workload not in BATCHED and (args.batch_size or args.random_weights is not None):
         raise ValueError("--batch-size and --random-weights go with latency, sampling and windows")
+    if args.workload == "serving" and not all(map(find_spec, SERVER_PACKAGES)):
+        raise ValueError("--workload serving needs the `serve` extra")
     if args.openvino or "openvino" in (args.peers or ()):
         if not args.openvino or not (args.openvino / "openvino_model.xml").is_file():
             raise FileNotFoundError("--openvino must name a folder with an openvino_model.xml")
@@ -161,6 +164,10 @@ class Bench:
                 yield from self._race([load], {"tinyengine": {}}, self._peers())
             case "chat":
                 yield from self._race([workloads.chat(tokenizer)], self._loops(), self._peers())
+            case "serving":
+                folder, chats = self.checkpoint.folder, workloads.chat(tokenizer)
+                yield from serving.arrivals(folder, self._options([chats]), args.repeats)
+                yield from serving.over_http(folder, chats, self._options([chats]), args.repeats)
             case "drafts":
                 count = self.config.num_speculative_tokens or 8
                 variants = {

@@ -27,6 +27,9 @@ class Attempt:
     def elapsed(self) -> float:
         return time.perf_counter() - self.started
 
+    def speed(self) -> float:
+        return sum(map(len, self.tokens)) / self.seconds
+
 
 class TinyEngine:
     def __init__(self, model: Path, **options: Any) -> None:

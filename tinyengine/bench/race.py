@@ -133,13 +133,13 @@ def summarise(
     """`firsts` are the first engine's runs, from the same rounds."""
     last, seconds = runs[-1], median(run.seconds for run in runs)
     num_tokens = sum(map(len, last.tokens))
-    ratios = [_speed(first) / _speed(run) for first, run in zip(firsts, runs, strict=True)]
+    ratios = [first.speed() / run.speed() for first, run in zip(firsts, runs, strict=True)]
     deliveries = [times for run in runs for times in run.deliveries.values()]
     gaps = np.concatenate([np.diff(times) for times in deliveries])
     same = [ours == theirs for ours, theirs in zip(firsts[-1].tokens, last.tokens, strict=True)]
     passes = last.forward_passes
     return {
-        "tokens_per_s": median(map(_speed, runs)),
+        "tokens_per_s": median(map(Attempt.speed, runs)),
         "speedup": median(ratios),
         "speedup_range": [min(ratios), max(ratios)],
         "first_token_s": median(times[0] for times in deliveries),
@@ -152,7 +152,3 @@ def summarise(
         "hash": output_hash(last.tokens),
         "same_share": sum(same) / len(same),
     }
-
-
-def _speed(run: Attempt) -> float:
-    return sum(map(len, run.tokens)) / run.seconds

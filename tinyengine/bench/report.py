@@ -19,6 +19,12 @@ COLUMNS = {  # a row's key -> its heading and format
     "launches": ("launches", "{}"),
     "first_token_s": ("first s", "{:.2f}"),
     "p99_gap_s": ("gap s", "{:.2f}"),
+    "first_token_p50_ms": ("first p50", "{:.0f}"),
+    "first_token_p99_ms": ("first p99", "{:.0f}"),
+    "gap_p50_ms": ("gap p50", "{:.0f}"),
+    "gap_p99_ms": ("gap p99", "{:.0f}"),
+    "offline_share": ("of offline", "{:.2f}"),
+    "offline_range": ("range", "{0[0]:.2f}-{0[1]:.2f}"),
     "passes": ("passes", "{}"),
     "wasted_share": ("wasted", "{:.0%}"),
     "bandwidth_share": ("bandwidth", "{:.0%}"),
@@ -40,6 +46,8 @@ same: requests whose tokens equal the first engine's.""",
     "gain": """
 gain: tokens/s over the recorded one-step loop's. device: microseconds a decode step, inside the
 window, launches included. host: the rest of a step's time. plans: those that were all decodes.""",
+    "gap_p50_ms": """
+first: milliseconds from a request's arrival to its first token. gap: between its deliveries.""",
     "launches": "launches: the ops in one decode step, other than views and allocations.",
 }
 

@@ -32,16 +32,20 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     rows = _read_rows(args)
     with LLM(args.model, **engine_options) as llm:
         generations = [_prepare(llm, row, args.chat) for row in rows]
-        if len(rows) == 1 and not args.json:
-            with closing(calls.stream(llm.dispatcher, generations[0])) as pieces:
+        if len(rows) == 1 and rows[0].params.n == 1 and not args.json:
+            with closing(calls.Stream(llm.dispatcher, generations[0])) as pieces:
                 for piece in pieces:
                     show(piece, end="")
             show("")
             return 0
-        with closing(calls.complete(llm.dispatcher, generations, use_tqdm=True)) as completions:
-            for index, completion in enumerate(completions):
-                fields = asdict(completion) | {"index": index, "extra": rows[index].extra}
-                show(json.dumps(fields) if args.json else f"[{index}] {completion}")
+        with closing(calls.complete(llm.dispatcher, generations, use_tqdm=True)) as results:
+            for index, result in enumerate(results):
+                samples = result if isinstance(result, list) else [result]
+                for number, completion in enumerate(samples):
+                    place = {"index": index, "sample": number, "extra": rows[index].extra}
+                    label = f"[{index}.{number}]" if len(samples) > 1 else f"[{index}]"
+                    text = f"{label} {completion}"
+                    show(json.dumps(asdict(completion) | place) if args.json else text)
     return 0
 
 
@@ -73,5 +77,5 @@ def _prepare(llm: LLM, row: PromptRow, chat: bool) -> Generation:
             )
         else:
             generation = llm.intake.from_prompt(row.prompt, row.params)
-    generation.name = row.where
+    generation.rename(row.where)
     return generation

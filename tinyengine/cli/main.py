@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tinyengine.bench import command as bench
-from tinyengine.cli import generate, verify
+from tinyengine.cli import generate, serve, verify
 from tinyengine.cli.options import add_flags, given
 from tinyengine.cli.terminal import show
 from tinyengine.config import DEFAULT_MODEL, ENGINE_OPTIONS
@@ -15,6 +15,7 @@ from tinyengine.frontend.option_names import advice
 
 COMMANDS = {
     "generate": (generate, "complete prompts"),
+    "serve": (serve, "answer OpenAI's API over HTTP"),
     "verify": (verify, "compare the mega-step loop, the one-step loop and transformers"),
     "bench": (bench, "measure speed beside other engines"),
 }
@@ -59,6 +60,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             args.prompts = [*args.prompts, extra]
             continue
         flags = commands.choices[args.command]._option_string_actions
-        hint = advice(extra.partition("=")[0], [flag.lstrip("-") for flag in flags], prefix="--")
-        raise ValueError(f"unknown argument {extra}{hint}")
+        name = extra.partition("=")[0]  # its value might be a key
+        hint = advice(name, [flag.lstrip("-") for flag in flags], prefix="--")
+        raise ValueError(f"unknown argument {name}{hint}")
     return args

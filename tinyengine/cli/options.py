@@ -9,6 +9,15 @@ from tinyengine.config import OPTIONS, Option
 METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
+class _AddPair(argparse.Action):
+    def __call__(self, parser: Any, args: argparse.Namespace, text: Any, flag: Any = None) -> None:
+        token, _, value = text.partition("=")
+        try:
+            setattr(args, self.dest, getattr(args, self.dest, {}) | {int(token): float(value)})
+        except ValueError:
+            parser.error(f"{flag} takes a token id and a number, such as 42=-100, not {text!r}")
+
+
 def add_flags(parser: argparse.ArgumentParser, title: str, names: Iterable[str]) -> None:
     group = parser.add_argument_group(title)
     for name in names:
@@ -23,6 +32,8 @@ def _how_to_parse(option: Option) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if option.choices:
         return {"choices": option.choices}
+    if option.kind is dict:
+        return {"action": _AddPair, "metavar": "ID=X"}
     one = {"type": option.kind, "metavar": METAVARS[option.kind]}
     if option.default != ():
         return one

@@ -10,6 +10,7 @@ from typing import Any
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
+PLAIN_DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 class Detokenizer:
@@ -86,8 +87,7 @@ def _mark_special_tokens(tokenizer: Any, stop: Sequence[str]) -> tuple[dict[int,
 
 def token_bytes(tokenizer: Any, token: int, at_start: bool = False) -> bytes:
     """What a token adds to a text. A special token adds nothing."""
-    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    text: str = tokenizer.decode([token], **options)
+    text: str = tokenizer.decode([token], **PLAIN_DECODING)
     if "\N{REPLACEMENT CHARACTER}" in text:  # part of a character: read the bytes off its name
         name = tokenizer.convert_ids_to_tokens(token)
         if re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):  # SentencePiece's byte fallback
@@ -95,5 +95,5 @@ def token_bytes(tokenizer: Any, token: int, at_start: bool = False) -> bytes:
         if all(char in BYTE_OF for char in name):
             return bytes(BYTE_OF[char] for char in name)
     if not at_start:  # SentencePiece drops the space that starts a text, but a second copy has it
-        text = tokenizer.decode([token, token], **options)[len(text) :]
+        text = tokenizer.decode([token, token], **PLAIN_DECODING)[len(text) :]
     return text.encode()

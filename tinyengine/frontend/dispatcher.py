@@ -1,6 +1,6 @@
 """Let any number of calls share one engine, and keep it sound however they end.
 
-There is no thread of our own. A call leaves its requests in an inbox, and whichever caller is
+It has no thread of its own. A call leaves its requests in an inbox, and whichever caller is
 waiting steps the engine for all. So Ctrl-C, a debugger and a profiler work as in any other code.
 """
 
@@ -14,6 +14,7 @@ import torch
 from tinyengine.engine import Engine
 from tinyengine.frontend.forks import drop_lost_threads
 from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.pacing import Pacer
 from tinyengine.phases import profiler_range, watch_phases
 from tinyengine.scheduler.request import Call, RequestUpdate
 
@@ -24,6 +25,7 @@ class Dispatcher:
         self.closed = self._is_released = False
         self._inbox: deque[Generation] = deque()  # to be added, or dropped if they have ended
         self._live: dict[int, Generation] = {}
+        self._pacer = Pacer()
         # Each turn has a new lock, and holds it. With one lock for all, the thread that has just
         # let go would take it again before any other had woken.
         self._turn = threading.Lock()
@@ -37,7 +39,8 @@ class Dispatcher:
         self.check_open()
         call = Call()
         for generation in generations:
-            generation.request.call = call
+            for sample in generation.samples:
+                sample.request.call = call
         self._inbox.extend(generations)
 
     def wait(self, is_ready: Callable[[], object]) -> None:
@@ -51,13 +54,16 @@ class Dispatcher:
 
     def cancel(self, generations: Sequence[Generation]) -> None:
         """Abort those that have not ended, and free their blocks."""
-        unfinished = [generation for generation in generations if not generation.has_ended()]
-        for generation in unfinished:
-            generation.error = RuntimeError(f"{generation.name} was cancelled")
+        unfinished = [s for one in generations for s in one.samples if not s.has_ended()]
+        for sample in unfinished:
+            sample.fail(RuntimeError(f"{sample.name} was cancelled"))
         self._inbox.extend(unfinished)
         self._tidy()
         if self.closed:
             self.close()
+
+    def holds(self, generation: Generation) -> bool:
+        return any(sample.request.request_id in self._live for sample in generation.samples)
 
     def close(self) -> None:
         if self._is_lost_to_a_fork():
@@ -98,7 +104,9 @@ class Dispatcher:
         return self._advance()
 
     def _advance(self) -> None:
-        updates = self.engine.step()
+        pacer = self._pacer
+        updates = pacer.timed_step(self.engine) if pacer.stream_ids else self.engine.step()
+        self._start_followers(updates)
         self.engine.launch_ahead()
         self.detokenize(updates)
         self.engine.drain_if_idle()
@@ -132,21 +140,34 @@ class Dispatcher:
         return True
 
     def _add(self, generation: Generation) -> None:
-        self._live[generation.request.request_id] = generation
+        for sample in generation.samples:
+            self._live[sample.request.request_id] = sample
+            if generation.is_paced:
+                self._pacer.add_stream(sample.request.request_id, self.engine)
         self.engine.scheduler.add_request(generation.request)
 
+    def _start_followers(self, updates: list[RequestUpdate]) -> None:
+        """A first token shows that its prompt is in the prefix cache, for the other samples."""
+        updated = (self._live[update.request_id] for update in updates)
+        followers = [f for one in updated if not one.token_ids for f in one.followers]
+        if followers := [follower for follower in followers if not follower.has_ended()]:
+            for follower in followers:
+                self.engine.scheduler.add_request(follower.request)
+            self.engine.scheduler.waiting.rotate(len(followers))  # first in line, while it is there
+
     def _drop(self, generation: Generation) -> None:
-        if self._live.pop(generation.request.request_id, None):
-            self.engine.scheduler.abort(generation.request.request_id)
+        if (request_id := generation.request.request_id) in self._live:
+            self.engine.scheduler.abort(request_id)
+            self._pacer.stream_ids.discard(request_id)
+            del self._live[request_id]
 
     def _start_afresh(self) -> None:
-        for generation in self._live.values():
-            generation.error = RuntimeError(
-                f"{generation.name} was dropped, because another call on the same LLM failed or "
-                "was interrupted in the middle of a step; send it again"
-            )
-        self._live.clear()
+        cause = "another call on the same LLM failed or was interrupted in the middle of a step"
+        for one in self._live.values():
+            one.fail(RuntimeError(f"{one.name} was dropped, because {cause}; send it again"))
         self.engine.reset()
+        self._pacer.stream_ids.clear()
+        self._live.clear()
 
     def _is_lost_to_a_fork(self) -> bool:
         """The thread that had the turn does not exist in a child, so its turn will never end."""

@@ -1,7 +1,9 @@
 """From a prompt or a conversation, and its options, to a request that the engine can take."""
 
 import itertools
+import random
 import secrets
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,15 +35,48 @@ class Intake:
         params: SamplingParams,
         tools: Any = None,
         chat_template_kwargs: Any = None,
+        within_pool: bool = False,
     ) -> Generation:
+        """With `within_pool`, a `max_tokens` that the pool cannot hold is cut, and not refused."""
         prompt = self.encoder.encode_chat(messages, tools, chat_template_kwargs)
+        if within_pool:
+            scheduler = self.engine.scheduler
+            room = scheduler.num_blocks * scheduler.config.block_size - len(prompt)
+            params = replace(params, max_tokens=max(1, min(params.max_tokens, room)))
         return self._from_ids(prompt, params, [*self.eos, *end_of_turn(self.encoder.tokenizer)])
 
     def _from_ids(
         self, prompt: list[int], params: SamplingParams, eos: Sequence[int]
     ) -> Generation:
+        params = self._settle(params, len(prompt), eos)
+        first = self._new_generation(prompt, params)
+        if params.n > 1 and not params.temperature:
+            warnings.warn("at temperature 0, all n samples are the same", stacklevel=2)
+        for number in range(1, params.n):
+            # Not seed + number, or the samples of seed 1 would be those of seed 2 but for one.
+            seed = random.Random(f"{params.seed} {number}").getrandbits(63)
+            follower = self._new_generation(
+                prompt, replace(params, seed=seed, prompt_logprobs=None)
+            )
+            follower.scored = first.request
+            first.followers.append(follower)
+        return first
+
+    def _new_generation(self, prompt: list[int], params: SamplingParams) -> Generation:
+        request = Request(next(self.request_ids), prompt, params)
+        self.engine.scheduler.check_fits(request)
+        return Generation(request, self.encoder.new_detokenizer(prompt, params.stop))
+
+    def _settle(
+        self, params: SamplingParams, prompt_len: int, eos: Sequence[int]
+    ) -> SamplingParams:
+        """Check the options against the model, and fill in what they leave to it."""
         encoder, vocab_size = self.encoder, self.encoder.vocab_size
-        check_number("logprobs, for this vocabulary,", params.logprobs or 0, int, 0, vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, name) or 0
+            check_number(f"{name}, for this vocabulary,", count, int, 0, vocab_size)
+        for token in params.logit_bias or ():
+            encoder.check_token("each token id of logit_bias", token)
         for token in params.stop_token_ids:
             encoder.check_token("each of stop_token_ids", token)
         if params.stop and encoder.tokenizer is None:
@@ -51,15 +86,12 @@ class Intake:
         stops = {*params.stop_token_ids, *(t for t in eos_token_ids if 0 <= t < vocab_size)}
         counted = "the number of stop_token_ids, with the model's end-of-sequence ids,"
         check_number(counted, len(stops), int, 0, MAX_STOPS)
-        params = replace(
+        return replace(
             params,
-            max_tokens=min(params.max_tokens, encoder.max_model_len - len(prompt)),
+            max_tokens=min(params.max_tokens, encoder.max_model_len - prompt_len),
             seed=secrets.randbits(63) if params.seed is None else params.seed,
             stop_token_ids=sorted(stops),
         )
-        request = Request(next(self.request_ids), prompt, params)
-        self.engine.scheduler.check_fits(request)
-        return Generation(request, encoder.new_detokenizer(prompt, params.stop))
 
 
 def take_each(
@@ -78,7 +110,7 @@ def take_each(
                 raise
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"prompt {index}: {error}") from error.__cause__
-        generations[-1].name = f"prompt {index}"
+        generations[-1].rename(f"prompt {index}")
     return generations
 
 

@@ -13,6 +13,7 @@ EQUIVALENTS = {
     "attn_implementation": "attention_backend",
     "device_map": "device",
     "do_sample": "temperature",
+    "echo": "prompt_logprobs",
     "enable_thinking": "chat_template_kwargs",
     "enforce_eager": "graph_mode",
     "eos_token_id": "stop_token_ids",
@@ -23,22 +24,24 @@ EQUIVALENTS = {
     "max_new_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
     "num_gpu_blocks_override": "num_blocks",
+    "num_return_sequences": "n",
     "num_scheduler_steps": "mega_step_size",
     "output_scores": "logprobs",
     "prompt_lookup_num_tokens": "num_speculative_tokens",
     "repeat_penalty": "repetition_penalty",
     "sampling_params": "params",
+    "sequence_bias": "logit_bias",
     "speculative_config": "num_speculative_tokens",
     "stop_sequences": "stop",
     "stop_strings": "stop",
+    "suppress_tokens": "logit_bias",
     "top_logprobs": "logprobs",
     "torch_dtype": "dtype",
 }
 LACKING = """
-    n best_of num_return_sequences num_beams use_beam_search length_penalty early_stopping
-    min_tokens min_new_tokens min_length max_time min_p typical_p epsilon_cutoff eta_cutoff
-    presence_penalty frequency_penalty no_repeat_ngram_size penalty_alpha logit_bias sequence_bias
-    bad_words bad_words_ids allowed_token_ids suppress_tokens logits_processors prompt_logprobs echo
+    best_of num_beams use_beam_search length_penalty early_stopping min_tokens min_new_tokens
+    min_length max_time typical_p epsilon_cutoff eta_cutoff no_repeat_ngram_size penalty_alpha
+    bad_words bad_words_ids allowed_token_ids logits_processors
     guided_decoding structured_outputs response_format tool_choice generation_config detokenize
     skip_special_tokens spaces_between_special_tokens include_stop_str_in_output add_special_tokens
     truncate_prompt_tokens chat_template add_generation_prompt continue_final_message

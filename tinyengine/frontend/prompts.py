@@ -31,6 +31,10 @@ def split_conversations(messages: Any) -> tuple[list[Any], bool]:
     return ([items], True) if items and isinstance(items[0], Mapping) else (items, False)
 
 
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping)
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
         self.tokenizer = tokenizer

@@ -29,15 +29,25 @@ class SamplingBatch:
     top_k: Tensor  # [N]
     top_p: Tensor  # [N]
     repetition_penalty: Tensor  # [N]
-    seen: Tensor | None  # [N, vocab] tokens in the prompt or the output so far
     random_rows: Tensor  # [M] the rows with a temperature; the last may be repeated as padding
     num_ranked: int  # how many of the best logits top-k has to look at
     any_top_p: bool
     num_logprobs: int  # the chosen token and the best few, or 0
+    # For `adjustments.py`.
+    bias: Tensor | None = None  # [N, vocab]
+    seen: Tensor | None = None  # [N, vocab] tokens in the prompt or the output so far
+    counts: Tensor | None = None  # [N, vocab] how often each token is in the output
+    count_penalties: Tensor | None = None  # [N, 2] for frequency and for presence
+    max_gap: Tensor | None = None  # [N] `min_p`, as how far a score may be behind the best
 
     def mark_seen(self, tokens: Tensor) -> None:
         if self.seen is not None:
             self.seen.scatter_(1, tokens[:, None], True)
+        self.add_to_counts(tokens)
+
+    def add_to_counts(self, tokens: Tensor) -> None:
+        if self.counts is not None:
+            self.counts.scatter_add_(1, tokens[:, None], self.counts.new_ones(len(tokens), 1))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Launch:
         self.args = (*loop, ctypes.c_void_p(words[FUNCTION]), self.words)
 
     def __call__(self) -> None:
-        if _parallel_for()(*self.args) or self.words[FAILED]:
+        if _library().torch_parallel_for(*self.args) or self.words[FAILED]:
             self.words[FAILED] = 0
             raise IndexError("a kernel got an index out of range; check the attention metadata")
 
@@ -40,11 +40,21 @@ def launch(words: list[int], tensors: list[Tensor]) -> None:
         Launch(words)()
 
 
+def release_threads() -> None:
+    """End the calling thread's OpenMP workers, before another thread takes over the engine.
+
+    GNU OpenMP gives each thread its own. With more of them than cores, they all sleep between
+    launches, and waking them slows a step. They come back when they are next needed.
+    """
+    # With one thread there are none, or a fork has lost them and they would never answer.
+    if torch.get_num_threads() > 1 and hasattr(_library(), "omp_pause_resource_all"):
+        _library().omp_pause_resource_all(1)
+
+
 @functools.cache
-def _parallel_for() -> Any:
+def _library() -> Any:
     # The search for a symbol covers a library's dependencies, except on Windows.
-    library = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
-    return ctypes.CDLL(library).torch_parallel_for
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
 
 
 torch.library.define("tinyengine::launch", "(int[] words, Tensor(a!)[] tensors) -> ()")

@@ -3,17 +3,14 @@
 import torch
 from torch import Tensor
 
+from tinyengine.kernels.adjustments import adjust
 from tinyengine.kernels.interface import SamplingBatch
 from tinyengine.protocol import NON_FINITE
 
 
 def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
     """logits [N, vocab] -> the tokens [N] that will stand at `positions` [N]."""
-    scores = _widen(logits)
-    if batch.seen is not None:
-        penalty = batch.repetition_penalty[:, None].to(scores.dtype)
-        penalised = torch.where(scores > 0, scores / penalty, scores * penalty)
-        scores = torch.where(batch.seen, penalised, scores)
+    scores = adjust(_widen(logits), batch)
     best, tokens = scores.max(dim=-1)
     if len(rows := batch.random_rows):
         gaps = best[rows, None] - scores[rows]  # [M, vocab] how far each token is behind the best

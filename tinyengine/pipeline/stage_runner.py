@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata
 from tinyengine.kernels.interface import next_power_of_two
+from tinyengine.kernels.scoring import ReadScores
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput
 from tinyengine.runner.mega_step import Window
 from tinyengine.runner.mixed_step import MixedStep
@@ -48,11 +49,11 @@ class StageRunner(ModelRunner):
         else:
             self.forward(window.input_ids, window.metadata)
 
-    def _run_step(self, step: MixedStep) -> tuple[Tensor, Tensor] | None:
+    def _run_step(self, step: MixedStep) -> tuple[tuple[Tensor, Tensor] | None, ReadScores | None]:
         if self.model.is_last:
             return super()._run_step(step)
         self.forward(step.input_ids, step.metadata)
-        return None
+        return None, None
 
     def _new_buffers(self, count: int) -> Tensor:
         model = self.model

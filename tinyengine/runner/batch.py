@@ -27,6 +27,10 @@ class RequestState:
     draft_token_ids: list[int] = field(default_factory=list)
 
     @property
+    def num_prompt_tokens(self) -> int:
+        return self.max_len - self.params.max_tokens
+
+    @property
     def seq_len(self) -> int:
         return self.num_computed_tokens + len(self.input_ids)
 

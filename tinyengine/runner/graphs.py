@@ -5,7 +5,6 @@ owns one `Window`, and a new batch is copied into it.
 """
 
 import copy
-import gc
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -16,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tinyengine.kernels.cuda_graphs import CudaGraphs
 from tinyengine.kernels.interface import next_power_of_two
 from tinyengine.kernels.recording import Pool, RecordedInUse, Recording
-from tinyengine.kernels.streams import new_graph
 from tinyengine.observe import unwatched
 from tinyengine.protocol import SCRATCH_BLOCK
 from tinyengine.runner import mega_step
@@ -39,9 +38,9 @@ class StepGraphs:
         self.clear()
 
     def clear(self) -> None:
-        """Graphs are dropped all together or not at all; `kernels/streams.py` says why."""
+        """Graphs are dropped all together or not at all; `kernels/cuda_graphs.py` says why."""
         self.graphs: dict[Hashable, tuple[Window, Any]] = {}
-        self.cuda_graphs: list[Any] = []
+        self.cuda_graphs = CudaGraphs(self.device)
 
     def accept(self, runner: Any) -> bool:
         """Whether this runner's step is to be graphed. Graphs of any other code are dropped."""
@@ -105,29 +104,11 @@ class StepGraphs:
             window.step.zero_()
 
         if self.mode == "cuda":
-            return self._capture_on_cuda(warm_up, step)
+            return self.cuda_graphs.capture(warm_up, step)
         warm_up()
         with Recording() as recording:
             step()
         return recording.replay
-
-    def _capture_on_cuda(self, warm_up: RunStep, step: RunStep) -> RunStep:
-        # Every result goes into the window, so all graphs can share memory for their temporaries.
-        if not self.cuda_graphs:  # a pool dies with its last graph
-            self.pool = torch.cuda.graph_pool_handle()
-        with new_graph(self.cuda_graphs, self.device) as (graph, self.stream):
-            self.stream.wait_stream(torch.cuda.current_stream(self.device))
-            was_collecting = gc.isenabled()
-            gc.disable()  # collecting some dead engine's graph would wreck this capture
-            try:
-                with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-                    warm_up()  # on this stream, since cuBLAS keeps a workspace for each
-                    with torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-                        step()
-            finally:
-                if was_collecting:
-                    gc.enable()
-        return graph.replay
 
 
 class CpuGraphs(StepGraphs):

@@ -84,8 +84,9 @@ def run_window(window: Window, step: Callable[[], None], num_steps: int) -> int:
 def build_window(
     requests: Sequence[RequestState], metadata: AttentionMetadata, max_steps: int, vocab_size: int
 ) -> Window:
-    params = [request.params for request in requests]
-    sampling = build_sampling_batch(params, [request.token_ids for request in requests], vocab_size)
+    params, histories = [r.params for r in requests], [r.token_ids for r in requests]
+    prompt_lens = [request.num_prompt_tokens for request in requests]
+    sampling = build_sampling_batch(params, histories, prompt_lens, vocab_size)
     max_lens = tensor([request.max_len for request in requests])
     # NON_FINITE pads the stop ids, and every row has it, since it ends a row as they do.
     width = next_power_of_two(1 + max(USUAL_STOPS, *(len(p.stop_token_ids) for p in params)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from tinyengine.attention.backend import AttentionBackend
 from tinyengine.attention.metadata import AttentionMetadata
 from tinyengine.config import EngineConfig
+from tinyengine.kernels.scoring import ReadScores
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.models.base import Model
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
@@ -104,28 +105,29 @@ class ModelRunner:
         return window, partial(self.decode_step, window)
 
     def _launch_step(self, requests: list[RequestState]) -> Results:
-        sampled = self._run_step(self._prepare_step(requests))
+        sampled, scores = self._run_step(self._prepare_step(requests))
         self.stats.forward_passes += 1
         ends = accumulate(request.num_samples for request in requests)
         owners = [
             Owner(request, slice(end - request.num_samples, end), request.draft_token_ids)
             for request, end in zip(requests, ends, strict=True)
         ]
-        return Results(owners, start_read_back(*sampled) if sampled else None)
+        return Results(owners, start_read_back(*sampled) if sampled else None, scores=scores)
 
     def _prepare_step(self, requests: list[RequestState]) -> MixedStep:
         metadata = self.batch.metadata(requests, [request.seq_len for request in requests])
         return upload(build_mixed_step(requests, metadata, self.model.vocab_size), self.device)
 
-    def _run_step(self, step: MixedStep) -> tuple[Tensor, Tensor] | None:
-        """The tokens [N] and their logprobs, or None if every prompt is unfinished."""
-        hidden = self.forward(step.input_ids, step.metadata)
+    def _run_step(self, step: MixedStep) -> tuple[tuple[Tensor, Tensor] | None, ReadScores | None]:
+        """The tokens [N] and their logprobs, unless every prompt is unfinished; and any scores."""
+        hidden, kernels = self.forward(step.input_ids, step.metadata), self.kernels
+        scores = step.scoring.run(hidden, self.model.logits, kernels) if step.scoring else None
         if not len(step.sample_indices):
-            return None
+            return None, scores
         logits = self.model.logits(hidden[step.sample_indices])
-        tokens = self.kernels.sample(logits, step.sample_positions, step.sampling)
-        return tokens, self.kernels.top_logprobs(logits, tokens, step.sampling.num_logprobs)
+        tokens = kernels.sample(logits, step.sample_positions, step.sampling)
+        return (tokens, kernels.top_logprobs(logits, tokens, step.sampling.num_logprobs)), scores
 
     def _read_back(self, results: Results) -> ModelRunnerOutput:
-        self.stats.readbacks += results.wait is not None
+        self.stats.readbacks += (results.wait is not None) + (results.scores is not None)
         return results.read()

@@ -69,4 +69,4 @@ class OverlapRunner(ModelRunner):
 def _state(window: Window) -> list[Tensor]:
     """What only the device knows after a window. Each has a row for each request."""
     state = [window.input_ids, window.active, window.metadata.positions, window.metadata.seq_lens]
-    return state if window.sampling.seen is None else [*state, window.sampling.seen]
+    return state + [t for t in (window.sampling.seen, window.sampling.counts) if t is not None]

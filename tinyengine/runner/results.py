@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tinyengine.kernels.scoring import ReadScores, as_dicts
 from tinyengine.protocol import NO_TOKEN, ModelRunnerOutput
 from tinyengine.runner.batch import RequestState
 from tinyengine.runner.device import ReadBack
@@ -22,10 +23,13 @@ class Results:
     owners: list[Owner]
     wait: ReadBack | None  # None if nothing was sampled
     num_steps: int = 1
+    scores: ReadScores | None = None
 
     def read(self) -> ModelRunnerOutput:
         sampled: dict[int, list[int]] = {owner.request.request_id: [] for owner in self.owners}
-        output = ModelRunnerOutput(sampled, {}, self.num_steps)
+        output = ModelRunnerOutput(
+            sampled, {}, self.num_steps, self.scores() if self.scores else {}
+        )
         if self.wait is None:
             return output
         all_tokens, all_logprobs = self.wait()
@@ -35,10 +39,8 @@ class Results:
                 tokens = tokens[: 1 + count_accepted(drafts, tokens)]
             sampled[request.request_id] = tokens
             if tokens and (count := request.params.logprobs) is not None:
-                output.logprobs[request.request_id] = [
-                    {int(token): logprob for token, logprob in pairs}
-                    for pairs in all_logprobs[samples][: len(tokens), : 1 + count].tolist()
-                ]
+                pairs = all_logprobs[samples][: len(tokens), : 1 + count]
+                output.logprobs[request.request_id] = as_dicts(pairs.tolist())
         return output
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from tinyengine.config import SamplingParams
+from tinyengine.kernels.adjustments import build_adjustments
 from tinyengine.kernels.interface import SamplingBatch, next_power_of_two
 from tinyengine.runner.device import tensor
 
@@ -13,7 +13,10 @@ GREEDY_TEMPERATURE = 1e-4  # at or below this, only rounding could tell sampling
 
 
 def build_sampling_batch(
-    params: Sequence[SamplingParams], histories: Sequence[Sequence[int]], vocab_size: int
+    params: Sequence[SamplingParams],
+    histories: Sequence[Sequence[int]],
+    prompt_lens: Sequence[int],
+    vocab_size: int,
 ) -> SamplingBatch:
     """Sizes are rounded up to powers of two, so that similar batches can share a graph."""
     temperature = [p.temperature if p.temperature > GREEDY_TEMPERATURE else 0 for p in params]
@@ -22,20 +25,15 @@ def build_sampling_batch(
     padding = random[-1:] * (min(next_power_of_two(len(random)), len(params)) - len(random))
     ranked = [next_power_of_two(top_k[row]) for row in random if top_k[row] < vocab_size]
     logprobs = [1 + next_power_of_two(p.logprobs) for p in params if p.logprobs is not None]
-    seen = None
-    if penalised := [row for row, p in enumerate(params) if p.repetition_penalty != 1]:
-        seen = torch.zeros(len(params), vocab_size, dtype=torch.bool)
-        for row in penalised:
-            seen.numpy()[row, list(histories[row])] = True
     return SamplingBatch(
         temperature=tensor(temperature, np.float64),
         seed=tensor([p.seed or 0 for p in params]),
         top_k=tensor(top_k),
         top_p=tensor([p.top_p for p in params], np.float64),
         repetition_penalty=tensor([p.repetition_penalty for p in params], np.float64),
-        seen=seen,
         random_rows=tensor(random + padding),
         num_ranked=min(max(ranked, default=0), vocab_size),
         any_top_p=any(params[row].top_p < 1 for row in random),
         num_logprobs=min(max(logprobs, default=0), 1 + vocab_size),
+        **build_adjustments(params, histories, prompt_lens, vocab_size),
     )

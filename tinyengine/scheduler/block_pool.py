@@ -100,8 +100,9 @@ class BlockPool:
 
     def _find_cached_prefix(self, request: Request) -> list[int]:
         hits: list[int] = []
-        # The last token is always computed, because its logits are needed.
-        while self.block_by_hash and len(hits) < (request.num_tokens - 1) // self.block_size:
+        # A hit gives no logits. Those of the last token are always needed, and all for scoring.
+        most = 0 if request.is_being_scored else (request.num_tokens - 1) // self.block_size
+        while self.block_by_hash and len(hits) < most:
             block = self.block_by_hash.get(self._block_hash(request, len(hits)))
             if block is None:
                 break

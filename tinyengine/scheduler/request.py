@@ -32,6 +32,7 @@ class Request:
         self.num_earlier_plans = 0  # written before it arrived
         self.call: Call | None = None
         self.finish_reason: str | None = None
+        self.prompt_logprobs: dict[int, Logprobs] = {}  # by position
 
         self.block_ids: list[int] = []
         self.block_hashes: list[bytes] = []  # of its full blocks, as far as anyone has asked
@@ -55,6 +56,11 @@ class Request:
     def num_steps_left(self) -> int:
         """How many more of its tokens may go through the model. The very last never does."""
         return self.max_len - 1 - self.num_computed_tokens
+
+    @property
+    def is_being_scored(self) -> bool:
+        asks = self.params.prompt_logprobs is not None
+        return asks and self.num_tokens_left == self.params.max_tokens
 
     def commit(self, sampled: Sequence[int]) -> list[int]:
         """Append tokens until the request ends, and return those that were kept.

@@ -6,6 +6,7 @@ the counter advances when a plan is made, after https://github.com/vllm-project/
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 from tinyengine.config import EngineConfig
 from tinyengine.protocol import (
@@ -25,6 +26,8 @@ Drafts = dict[Request, list[int]]
 
 
 class Scheduler:
+    _shorten_window: Callable[[int, Shares], int] | None = None  # for streams: `frontend/pacing.py`
+
     def __init__(self, config: EngineConfig, num_blocks: int) -> None:
         self.config = config
         self.num_blocks = num_blocks
@@ -102,6 +105,8 @@ class Scheduler:
                 self.stats.wasted_tokens += output.num_steps
                 continue
             request.num_plans_in_flight -= 1
+            if request.is_being_scored:
+                request.prompt_logprobs |= output.prompt_logprobs.get(entry.request_id, {})
             sampled = output.sampled_token_ids.get(entry.request_id)
             if not sampled:  # a chunk of an unfinished prompt
                 chunk_end = entry.num_computed_tokens + entry.num_scheduled_tokens
@@ -230,6 +235,8 @@ class Scheduler:
             return sum(self.pool.num_missing(r, tokens_written(r, num_steps)) for r in shares)
 
         num_steps = min(self.config.mega_step_size, max(r.num_steps_left for r in shares))
+        if self._shorten_window:
+            num_steps = self._shorten_window(num_steps, shares)
         while blocks_missing(num_steps) > self.pool.num_free:  # one step is already paid for
             num_steps -= 1
         for request in shares:

@@ -88,7 +88,9 @@ def _run_ops(
     requests = []
     for row in range(11):
         sampling: Any = {"temperature": row % 3, "top_k": 9 * row, "top_p": 0.9, "seed": row}
-        params = SamplingParams(**sampling, repetition_penalty=2, stop_token_ids=range(25 * row))
+        sampling |= {"min_p": row / 50, "frequency_penalty": 1, "logit_bias": {row: 9}}
+        sampling |= {"repetition_penalty": 2, "stop_token_ids": range(25 * row)}
+        params = SamplingParams(**sampling, max_tokens=1 + 9 * row)
         requests.append(RequestState(row, row, [*range(30)], params, 12 + 9 * row, input_ids=[29]))
     table = torch.arange(11 * 25).view(11, 25).flip(1).numpy()
     metadata = build_metadata(range(11, 100, 8)[:11], [1] * 11, table, block_size=4)
@@ -98,8 +100,10 @@ def _run_ops(
     rotation = kernels.rotation(positions, random(7).float(), dtype)
     heads = random(11, 3, 14), random(11, 1, 14)
     tokens = kernels.sample(logits, positions, window.sampling)
-    unfiltered = replace(window.sampling, seen=None, num_ranked=0, any_top_p=False)
+    usual = replace(window.sampling, bias=None, counts=None, max_gap=None)
+    unfiltered = replace(usual, seen=None, num_ranked=0, any_top_p=False)
     plain = replace(unfiltered, top_k=unfiltered.top_k + VOCAB, top_p=unfiltered.top_p.ceil())
+    others = [kernels.sample(logits, positions, batch) for batch in (usual, plain)]
     (kernels.finish_step or finish_step)(window, tokens)
     stored = torch.bfloat16, torch.float16, torch.float32
     weights = [kernels.pack(random(37, 70).to(one), dtype) for one in stored]
@@ -109,7 +113,7 @@ def _run_ops(
         "LayerNorm": kernels.add_norm(x, None, random(70), random(70), 0.1),
         "norm_rotate": kernels.norm_rotate(*heads, rotation, random(2, 14), 0.1),
         "activate": [kernels.activate(x, one, True) for one in sorted({*ACTIVATIONS.values()})],
-        "sample": [tokens, kernels.sample(logits, positions, plain)],
+        "sample": [tokens, *others],
         "top_logprobs": [kernels.top_logprobs(logits, tokens, 3)[..., 1]],  # ids can tie
         "finish_step": [leaf for leaf in leaves(window) if isinstance(leaf, Tensor)],
     }

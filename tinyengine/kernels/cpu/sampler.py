@@ -26,11 +26,7 @@ from tinyengine.protocol import NON_FINITE
 
 def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
     shape = num_rows, vocab_size = batch.seed.shape[0], logits.shape[1]
-    scores, tokens = checked(logits.float(), *shape), batch.seed.new_empty(num_rows)
-    if batch.seen is not None:
-        raw, seen = scores, checked(batch.seen, *shape, dtype=torch.bool)
-        scores = raw.new_empty(shape)
-        _penalise(num_rows, raw, seen, batch.repetition_penalty, scores, task_size=vocab_size)
+    scores, tokens = _adjust(checked(logits.float(), *shape), batch), batch.seed.new_empty(num_rows)
     _pick_best(num_rows, scores, tokens, task_size=vocab_size)
     if num_random := batch.random_rows.shape[0]:
         options = batch.temperature, batch.top_k, batch.top_p, batch.seed
@@ -40,14 +36,51 @@ def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
     return tokens
 
 
+def _adjust(scores: Tensor, batch: SamplingBatch) -> Tensor:
+    """The twin of `adjustments.adjust`."""
+    shape = num_rows, vocab_size = scores.shape
+
+    def apply(stage: kernel, *options: Tensor) -> Tensor:
+        out = scores.new_empty(shape)
+        stage(num_rows, scores, *options, out, task_size=vocab_size)
+        return out
+
+    if batch.bias is not None:
+        scores = scores + batch.bias
+    if batch.seen is not None:
+        seen = checked(batch.seen, *shape, dtype=torch.bool)
+        scores = apply(_penalise_seen, seen, batch.repetition_penalty)
+    if batch.counts is not None and batch.count_penalties is not None:
+        scores = apply(_penalise_counts, checked(batch.counts, *shape), batch.count_penalties)
+    if batch.max_gap is not None:
+        scores = apply(_drop_unlikely, checked(batch.max_gap, num_rows))
+    return scores
+
+
 @kernel
-def _penalise(row: int, logits: Any, seen: Any, penalties: Any, out: Any) -> None:
+def _penalise_seen(row: int, scores: Any, seen: Any, penalties: Any, out: Any) -> None:
     penalty = np.float32(penalties[row])
-    for token in range(logits.shape[1]):
-        score = logits[row, token]
+    for token in range(scores.shape[1]):
+        score = scores[row, token]
         if seen[row, token]:
             score = score / penalty if score > 0 else score * penalty
         out[row, token] = score
+
+
+@kernel
+def _penalise_counts(row: int, scores: Any, counts: Any, penalties: Any, out: Any) -> None:
+    frequency, presence = penalties[row, 0], penalties[row, 1]
+    for token in range(scores.shape[1]):
+        score, count = scores[row, token], counts[row, token]
+        out[row, token] = score - frequency * count - presence if count else score
+
+
+@kernel
+def _drop_unlikely(row: int, scores: Any, max_gap: Any, out: Any) -> None:
+    best = np.float32(_largest(scores[row]))
+    for token in range(scores.shape[1]):
+        score = scores[row, token]
+        out[row, token] = -math.inf if best - score > max_gap[row] else score
 
 
 @kernel

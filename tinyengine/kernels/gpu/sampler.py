@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tinyengine.kernels.adjustments import adjust
 from tinyengine.kernels.gpu.launch import launch, op
 from tinyengine.kernels.gpu.noise import gumbel_noise
 from tinyengine.kernels.interface import SamplingBatch
@@ -22,7 +23,10 @@ PASSES, DIGITS = tl.constexpr(8), tl.constexpr(16)
 
 
 def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
-    scores = logits.contiguous(), batch.seen, batch.repetition_penalty
+    seen = batch.seen
+    if any(one is not None for one in (batch.bias, batch.counts, batch.max_gap)):
+        logits, seen = adjust(logits.float(), batch), None  # of these, only `seen` is fused
+    scores = logits.contiguous(), seen, batch.repetition_penalty
     best, tokens = pick(*best_of_tiles(*scores))
     if not len(batch.random_rows):
         return tokens

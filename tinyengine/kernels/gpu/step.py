@@ -20,6 +20,7 @@ def finish_step(window: Any, tokens: Tensor) -> None:
     given = tokens, w.stop_token_ids, w.max_lens, m.block_table, m.block_size
     changed = w.tokens, w.step, w.active, w.input_ids, w.sampling.seen
     advance_window(*given, *changed, m.positions, m.seq_lens, m.slot_mapping)
+    w.sampling.add_to_counts(w.input_ids)
 
 
 @op("results", "step", "active", "input_ids", "seen", "positions", "seq_lens", "slot_mapping")

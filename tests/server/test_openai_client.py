@@ -1,0 +1,189 @@
+"""The official client gets what the Python API gives."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.server.raw import ask
+from tinyengine.reference import Reference
+
+openai = pytest.importorskip("openai")
+MODEL = {"model": "toy/1"}
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def valid(reply):
+    """The client does not check a reply against its types, so this does."""
+    return type(reply).model_validate(reply.to_dict())
+
+
+def test_32_streams_at_once(server, offline):
+    def stream(number):
+        options = {"seed": number, "max_completion_tokens": 200 + number, "stream": True}
+        chunks = server.client.chat.completions.create(messages=chats[number], **MODEL, **options)
+        return [valid(chunk).choices[0] for chunk in chunks]
+
+    chats, before = [user(f"the {number}") for number in range(32)], server.llm.stats
+    with ThreadPoolExecutor(32) as pool:
+        streams = list(pool.map(stream, range(32)))
+    for number, choices in enumerate(streams):
+        wanted = offline.chat(chats[number], temperature=1, seed=number, max_tokens=200 + number)
+        assert "".join(choice.delta.content for choice in choices) == wanted.text
+        assert [c.finish_reason for c in choices if c.finish_reason] == [wanted.finish_reason]
+        assert choices[-1].finish_reason and choices[0].delta.role == "assistant"
+    after = server.llm.stats
+    passes = after.forward_passes - before.forward_passes
+    assert passes < after.generated_tokens - before.generated_tokens  # they shared batches
+
+
+def test_models_health_and_metrics(server):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    [model] = server.client.models.list()
+    assert valid(model) == server.client.models.retrieve("toy/1") and model.id == "toy/1"
+    with pytest.raises(openai.NotFoundError, match="only 'toy/1'"):
+        server.client.completions.create(model="gpt-4", prompt="a")
+    assert ask(server.port, "/health")[0] == 200
+    list(server.client.completions.create(**MODEL, prompt="a", stream=True))
+    families = text_string_to_metric_families(ask(server.port, "/metrics")[1])
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    assert values["tinyengine_generated_tokens_total"] == server.llm.stats.generated_tokens > 0
+    assert values["tinyengine_first_token_seconds_count"] > 0 == values["tinyengine_used_blocks"]
+
+
+def test_the_defaults_are_openais(server, offline):
+    reply = valid(
+        server.client.completions.create(**MODEL, prompt="the", seed=-1, n=None, user="x")
+    )
+    wanted = offline.generate("the", temperature=1, max_tokens=16, seed=2**63 - 1)
+    assert (reply.choices[0].text, reply.choices[0].logprobs) == (wanted.text, None)
+    assert reply.usage.to_dict() == {
+        "prompt_tokens": len(wanted.prompt_token_ids),
+        "completion_tokens": 16,
+        "total_tokens": len(wanted.prompt_token_ids) + 16,
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 2},
+        {"top_p": 0.3},
+        {"min_p": 0.5},
+        {"temperature": 0},
+        {"repetition_penalty": 0.5},
+        {"frequency_penalty": -2},
+        {"presence_penalty": -2},
+        {"logit_bias": {"70": 9}},
+        {"logit_bias": {"1": 100}},
+        {"logit_bias": {"1": 100}, "ignore_eos": True},
+        {"stop": ["e", "a", " "]},
+    ],
+    ids=str,
+)
+def test_each_option_reaches_the_engine(server, offline, options):
+    common = {"temperature": 1, "seed": 5, "max_tokens": 60}
+    reply = server.client.chat.completions.create(
+        **MODEL, messages=user("a"), extra_body=common | options
+    )
+    wanted = offline.chat(user("a"), **common | options)
+    [choice] = valid(reply).choices
+    assert choice.message.content == wanted.text != offline.chat(user("a"), **common).text
+    assert choice.finish_reason == wanted.finish_reason
+    assert reply.usage.completion_tokens == len(wanted.token_ids)
+
+
+def test_top_p_of_zero_is_greedy(server, offline):
+    reply = server.client.completions.create(**MODEL, prompt="the", top_p=0)
+    assert reply.choices[0].text == offline.generate("the", max_tokens=16).text
+
+
+@pytest.mark.parametrize("prompt", ["a", ["a", "the"], [5, 6], [[5, 6], [7]]], ids=str)
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_form_of_prompt_with_several_samples(server, offline, prompt, stream):
+    options = {"n": 3, "seed": 2, "temperature": 1, "max_tokens": 20}
+    wanted = offline.generate(prompt, **options)
+    wanted = sum(wanted, []) if isinstance(wanted[0], list) else wanted
+    extra = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply = server.client.completions.create(**MODEL, prompt=prompt, **options, **extra)
+    parts, texts = list(reply) if stream else [reply], [""] * len(wanted)
+    for choice in (choice for part in parts for choice in part.choices):
+        texts[choice.index] += choice.text
+    assert texts == [one.text for one in wanted]
+    assert [part.usage for part in parts[:-1]] == [None] * (len(parts) - 1)
+    assert parts[-1].usage.prompt_tokens == sum(len(one.prompt_token_ids) for one in wanted[::3])
+    assert parts[-1].usage.completion_tokens == sum(len(one.token_ids) for one in wanted)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 25])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_echo_with_logprobs(server, offline, text_model, max_tokens, stream, as_ids):
+    text = "é the 😀 a"
+    prompt, output = offline.tokenizer.encode(text), offline.generate(text, max_tokens=25)
+    options = {"echo": True, "logprobs": 2, "temperature": 0, "max_tokens": max_tokens}
+    reply = server.client.completions.create(
+        **MODEL, prompt=prompt if as_ids else text, stream=stream, **options
+    )
+    choices = [part.choices[0] for part in (reply if stream else [reply])]
+    whole = "".join(choice.text for choice in choices)
+    tokens, logprobs, best, offsets = (
+        [item for choice in choices for item in getattr(choice.logprobs, name)]
+        for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    )
+    ids = prompt + output.token_ids[:max_tokens]
+    wanted = Reference(text_model).logits(ids).log_softmax(-1)[:-1]
+    assert whole == text + output.text * bool(max_tokens) and choices[-1].finish_reason == "length"
+    assert (tokens[0], logprobs[0], best[0]) == ("<s>", None, None)
+    assert logprobs[1:] == pytest.approx(wanted[range(len(wanted)), ids[1:]].tolist(), abs=2e-3)
+    assert [max(one.values()) for one in best[1:]] == pytest.approx(wanted.amax(-1), abs=2e-3)
+    assert "bytes:\\xf0" in tokens
+    for token, offset in zip(tokens[1:], offsets[1:], strict=True):
+        assert token.startswith("bytes:") or whole.startswith(token, offset)
+    assert stream or reply.usage.completion_tokens == max_tokens
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_chat_logprobs(server, offline, count):
+    options = {"seed": 1, "temperature": 2, "max_tokens": 20}
+    reply = server.client.chat.completions.create(
+        **MODEL, messages=user("a"), logprobs=True, top_logprobs=count, **options
+    )
+    wanted = offline.chat(user("a"), logprobs=count, **options)
+    entries = valid(reply).choices[0].logprobs.content
+    for entry, token, found in zip(entries, wanted.token_ids, wanted.logprobs, strict=True):
+        assert entry.logprob == found[token]
+        assert [one.logprob for one in entry.top_logprobs] == sorted(found.values())[::-1][:count]
+    spelled = b"".join(bytes(one.bytes or []) for one in entries)
+    assert spelled.decode(errors="replace") == wanted.text
+
+
+def test_template_variables_parts_and_the_developer_role(serving, make_llm, text_model):
+    messages = [{"role": "developer", "content": [{"type": "text", "text": "a"}]}]
+    variables, twin = {"chat_template_kwargs": {"mood": "glad"}}, make_llm(text_model)
+    with serving() as server:
+        for tokenizer in (server.llm.tokenizer, twin.tokenizer):
+            tokenizer.chat_template = "{{ mood }}" + tokenizer.chat_template
+        reply = server.client.chat.completions.create(
+            **MODEL, messages=messages, temperature=0, max_tokens=9, extra_body=variables
+        )
+    wanted = twin.chat([{"role": "system", "content": "a"}], max_tokens=9, **variables)
+    assert reply.choices[0].message.content == wanted.text
+
+
+@pytest.mark.parametrize("options", [{"max_model_len": 208}, {"num_blocks": 13}], ids=str)
+def test_a_chat_with_no_limit_runs_until_the_room_ends(serving, options):
+    with serving(**options) as server:
+        reply = server.client.chat.completions.create(**MODEL, messages=user("a"), temperature=0)
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (208, "length")
+
+
+def test_the_events_on_the_wire(server):
+    status, text = ask(server.port, "/v1/completions", {"prompt": "a", "stream": True})
+    *events, done, rest = text.split("\n\n")
+    assert (status, done, rest) == (200, "data: [DONE]", "")
+    assert len({json.loads(event.removeprefix("data: "))["id"] for event in events}) == 1

@@ -1,0 +1,146 @@
+"""Latency under random arrivals for each length of window, and what HTTP costs in speed."""
+
+import asyncio
+import http.client
+import json
+import multiprocessing
+import socket
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from tinyengine.bench.engines import Attempt
+from tinyengine.bench.race import Fields
+from tinyengine.bench.workloads import Workload, random_prompts
+from tinyengine.config import SamplingParams
+from tinyengine.llm import LLM
+from tinyengine.progress import ProgressBar
+
+NUM_ARRIVALS, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 32, 64
+LOADS = (0.25, 0.5, 0.75)  # arrival rates, as shares of what the engine gets through offline
+WINDOWS = {  # name -> the longest window, and whether it is shortened as for any stream
+    "window of 1": (1, True),
+    "window of 4": (4, True),
+    "window of 16": (16, True),
+    "window of 16, never shortened": (16, False),
+}
+
+
+def arrivals(folder: Path, options: Fields, repeats: int) -> Iterator[Fields]:
+    with LLM(folder, **options | {"mega_step_size": 16, "max_num_seqs": NUM_ARRIVALS}) as llm:
+        prompts = random_prompts(NUM_ARRIVALS, PROMPT_TOKENS, llm.encoder.vocab_size)
+        workload = Workload("", prompts, OUTPUT_TOKENS, NUM_ARRIVALS, ignore_eos=True)
+        capacity = NUM_ARRIVALS / min(_offline(llm, workload).seconds for _ in range(3))
+        for load in LOADS:
+            runs: dict[str, list[Attempt]] = {name: [] for name in WINDOWS}
+            with ProgressBar(range(repeats), desc=f"At {load:.0%} load", unit="round") as rounds:
+                for seed in rounds:
+                    gaps = np.random.RandomState(seed).exponential(size=NUM_ARRIVALS)
+                    times = (gaps.cumsum() / (load * capacity)).tolist()
+                    for name, (size, is_paced) in list(WINDOWS.items())[:: -1 if seed % 2 else 1]:
+                        llm.engine.scheduler.config = replace(llm.config, mega_step_size=size)
+                        runs[name].append(asyncio.run(_arrive(llm, workload, times, is_paced)))
+            for name, attempts in runs.items():
+                yield _row(f"{load * capacity:.1f} arrivals/s", name, attempts)
+
+
+async def _arrive(llm: LLM, workload: Workload, times: list[float], is_paced: bool) -> Attempt:
+    run, params = Attempt(), SamplingParams(max_tokens=workload.max_tokens, ignore_eos=True)
+
+    async def request(number: int) -> list[int]:
+        await asyncio.sleep(times[number] - run.elapsed())
+        generation = llm.intake.from_prompt(workload.prompts[number], params)
+        generation.is_paced = is_paced
+        async for _ in llm.async_calls.deliveries([generation]):
+            run.deliveries[number].append(run.elapsed() - times[number])  # since it was due
+        return generation.token_ids
+
+    run.tokens = await asyncio.gather(*map(request, range(len(times))))
+    run.seconds = run.elapsed()
+    return run
+
+
+def over_http(folder: Path, workload: Workload, options: Fields, repeats: int) -> Iterator[Fields]:
+    """Streaming clients, each sending its next request when the last ends, beside `generate`."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, context = listener.getsockname()[1], multiprocessing.get_context("spawn")
+        server = context.Process(target=_serve, args=(folder, options, listener), daemon=True)
+        server.start()
+    try:
+        with LLM(folder, **options) as llm:
+            rounds = [
+                (_offline(llm, workload), _clients(port, workload)) for _ in range(1 + repeats)
+            ]
+    finally:
+        server.terminate()
+        server.join()
+    offline, served = map(list, zip(*rounds[1:], strict=True))  # the first warms up
+    ratios = [ours.speed() / theirs.speed() for ours, theirs in zip(served, offline, strict=True)]
+    shares = {"offline_share": median(ratios), "offline_range": [min(ratios), max(ratios)]}
+    yield _row(workload.name, "offline", offline)
+    yield _row(workload.name, f"{workload.at_a_time} HTTP clients", served) | shares
+
+
+def _serve(folder: Path, options: Fields, listener: socket.socket) -> None:
+    from tinyengine.server.app import Server
+
+    with LLM(folder, **options) as llm:
+        Server(llm, "model", key=None, is_local=True).run([listener])
+
+
+def _clients(port: int, workload: Workload) -> Attempt:
+    run = Attempt()
+    fields: Fields = {"temperature": 0, "max_tokens": workload.max_tokens, "stream": True}
+    fields |= {"stream_options": {"include_usage": True}}
+
+    def request(number: int) -> list[int]:
+        sent, body = run.elapsed(), json.dumps(fields | {"prompt": workload.prompts[number]})
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(
+                "POST", "/v1/completions", body, {"Content-Type": "application/json"}
+            )
+            for line in connection.getresponse():
+                event = json.loads(line.removeprefix(b"data: ")) if b"{" in line else {}
+                if "error" in event:
+                    raise RuntimeError(f"the server said: {event['error']['message']}")
+                if event.get("choices"):
+                    run.deliveries[number].append(run.elapsed() - sent)
+                elif event:
+                    count = event["usage"]["completion_tokens"]
+        return [0] * count  # the API gives no token ids
+
+    with ThreadPoolExecutor(workload.at_a_time) as clients:
+        run.tokens = list(clients.map(request, range(len(workload.prompts))))
+    run.seconds = run.elapsed()
+    return run
+
+
+def _offline(llm: LLM, workload: Workload) -> Attempt:
+    run = Attempt()
+    params = SamplingParams(max_tokens=workload.max_tokens, ignore_eos=workload.ignore_eos)
+    run.tokens = [one.token_ids for one in llm.generate(workload.prompts, params, use_tqdm=False)]
+    run.seconds = run.elapsed()
+    return run
+
+
+def _row(workload: str, engine: str, runs: list[Attempt]) -> Fields:
+    row: Fields = {
+        "workload": workload,
+        "engine": engine,
+        "tokens_per_s": median(map(Attempt.speed, runs)),
+    }
+    deliveries = [times for run in runs for times in run.deliveries.values()]
+    firsts = [times[0] for times in deliveries]
+    gaps = [later - at for times in deliveries for at, later in pairwise(times)]
+    for name, seconds in {"first_token": firsts, "gap": gaps}.items():
+        for percent in (50, 99):
+            row[f"{name}_p{percent}_ms"] = (
+                1e3 * np.percentile(seconds, percent) if seconds else None
+            )
+    return row | {"offline_share": None, "offline_range": None}

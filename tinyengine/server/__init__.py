@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server. Importing its modules needs the `serve` extra."""

@@ -15,6 +15,7 @@ dependencies:
   - safetensors
   - tqdm
   # For the book:
+  - anywidget>=0.9
   - ipywidgets>=8.1
   - jupyterlab>=4
   - matplotlib-base>=3.9

@@ -33,6 +33,7 @@ class Row:
     after: dict[str, int]
     rebuilt: dict[str, int] | None  # None once it has ended: a rebuild would leave it out
     status: str  # when the window is over
+    stray: str  # what is wrong with this step's write, if anything
 
     @property
     def wrong(self) -> list[str]:
@@ -85,12 +86,15 @@ def _rows(run: Run, index: int, number: int) -> list[Row]:
 
         # The rebuild uses only what the scheduler knows, and none of the window's tensors.
         position, rebuilt = entry.num_computed_tokens + number, None
-        if position < len(request.token_ids) - (request.status != "running"):
+        end = len(request.token_ids) - (request.status != "running")  # the last token is not run
+        if position < end:
             fresh = build_metadata([position], [1], [[*block_ids, SCRATCH_BLOCK]], run.block_size)
             rebuilt = {"input_ids": request.token_ids[position], "active": True}
             rebuilt |= {field: int(getattr(fresh, field)) for field in FIELDS[1:3]}
             if position < len(block_ids) * run.block_size:  # else the next plan brings its block
                 rebuilt["slot_mapping"] = int(fresh.slot_mapping)
+        before = values(forward, row)
+        due = position - 1 if position <= end else None
         rows.append(
             Row(
                 name=run.names[entry.request_id],
@@ -98,18 +102,33 @@ def _rows(run: Run, index: int, number: int) -> list[Row]:
                 block_ids=block_ids,
                 sampled=[f.sampled[row] for f in step.forwards[:number] if f.sampled],
                 written=[f.slot_mapping[row] for f in step.forwards[:number]],
-                before=values(forward, row),
+                before=before,
                 after=values(forward.after, row),
                 rebuilt=rebuilt,
                 status=request.status,
+                stray=_find_stray(before, due, block_ids, run.block_size),
             )
         )
     return rows
 
 
+def _find_stray(before: dict[str, int], due: int | None, block_ids: list[int], size: int) -> str:
+    """`due` is the position that the row should have written, or None if it had ended."""
+    slot = before["slot_mapping"]
+    if due is None:
+        if before["active"]:
+            return f"ran past its end: wrote slot {slot}"
+        return "" if slot // size == SCRATCH_BLOCK else f"frozen, but wrote slot {slot}"
+    if due // size >= len(block_ids):
+        return f"has no block: wrote slot {slot}"
+    own = block_ids[due // size] * size + due % size
+    return "" if slot == own else f"wrote slot {slot}, not {own}"
+
+
 def _describe(row: Row, block_size: int) -> str:
-    if row.wrong:
-        return f"differs from the rebuild in {', '.join(row.wrong)}"
+    if row.wrong or row.stray:
+        differs = f"differs from the rebuild in {', '.join(row.wrong)}" if row.wrong else ""
+        return "; ".join(filter(None, [differs, row.stray and f"stray write ({row.stray})"]))
     if not row.before["active"]:
         return "frozen: writes to scratch"
     if not row.after["active"]:
@@ -230,23 +249,29 @@ def _draw_cache(ax: Any, top: float, rows: list[Row], block_size: int) -> None:
                 kind = "light" if position <= row.before["positions"] else "empty"
                 if kind == "light" and position >= row.start and slot not in row.written:
                     kind = "alert"  # attention reads it, but the write went somewhere else
-                    key["alert"] = "missed"
+                    key["alert"] = "missed or stray"
                 kind = "solid" if slot == written else "outline" if slot == following else kind
-                text = slot if width >= 0.8 else ""
+                kind = "alert" if slot == written and row.stray else kind
+                text: object = slot if width >= 0.8 else ""
                 cell(ax, x + offset * width, at, text, kind, base, width, 7.5)
                 centres[slot] = x + offset * width + (width - 1) / 2
-        frozen = not row.before["active"]
-        cell(ax, scratch, at, "scratch", "solid" if frozen else "empty", width=2.2, size=7.5)
-        centres[SCRATCH_BLOCK * block_size] = scratch + 0.6
+        # A write outside the blocks that are drawn goes in the box after them.
+        kind = "empty" if written in centres else "alert" if row.stray else "solid"
+        elsewhere = written not in centres and written // block_size != SCRATCH_BLOCK
+        text = f"slot {written}" if elsewhere else "scratch"
+        cell(ax, scratch, at, text, kind, width=2.2, size=7.5)
+        if not elsewhere:
+            centres[SCRATCH_BLOCK * block_size] = scratch + 0.6
+        if row.stray:
+            key["alert"] = "missed or stray"
         if written != following and written in centres and following in centres:
             ends = [(centres[slot], at + 0.42) for slot in (following, written)]
             bend = f"arc3,rad={0.7 / max(1.0, ends[0][0] - ends[1][0])}"
             arrow = {"arrowstyle": "-|>", "color": INK, "connectionstyle": bend}
             ax.annotate("", *ends, arrowprops=arrow | {"shrinkA": 0, "shrinkB": 0})
         note = "differs from the rebuild" if row.wrong else _describe(row, block_size)
-        strays = written // block_size not in (*row.block_ids, SCRATCH_BLOCK)
-        note = f"wrote to slot {written}: not its own" if strays else note
-        _text(ax, scratch + 2, at, note, size=8.5, color=ALERT if row.wrong or strays else INK)
+        ink = ALERT if row.wrong or row.stray else INK
+        _text(ax, scratch + 2, at, row.stray or note, size=8.5, color=ink)
     for index, (kind, label) in enumerate(key.items()):
         x, at = LEFT + 5 * index, top + 1.75 + 1.85 * len(rows)
         cell(ax, x, at, kind=kind)

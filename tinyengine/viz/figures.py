@@ -1,4 +1,4 @@
-"""Four views of any recorded run. Steps are counted from 0, as in `run.steps`."""
+"""Four views of any recorded run. `step` counts plans from 0, as `run.steps` does."""
 
 from itertools import pairwise
 
@@ -40,7 +40,7 @@ def step_grid(run: Run, title: str = "Tokens that each request runs") -> tuple[F
     widths = [step.plan.num_steps for step in run.steps]
     starts = [sum(widths[:index]) for index in range(len(widths))]
     figure, ax = subplots(8.6, _height(len(run.names)))
-    grid_axes(ax, sum(widths), list(run.names.values()), "step (one scheduler call)", "request")
+    grid_axes(ax, sum(widths), list(run.names.values()), "plan (one scheduler call)", "request")
     stride = -(-len(widths) // 24)
     centres = [start + (width - 1) / 2 for start, width in zip(starts, widths, strict=True)]
     ax.set_xticks(centres[::stride], range(0, len(widths), stride))
@@ -67,8 +67,8 @@ def step_grid(run: Run, title: str = "Tokens that each request runs") -> tuple[F
     legend(figure, solid="prompt tokens", light="its own output, fed back", **idle)
     first = run.steps[0].plan.scheduled
     shares = ", ".join(f"{e.num_scheduled_tokens} of {run.names[e.request_id]}" for e in first)
-    size = f"{len(run.names)} requests by {len(widths)} steps"
-    return figure, f"{title}: a grid of {size}. Step 0 runs tokens: {shares}."
+    size = f"{len(run.names)} requests by {len(widths)} plans"
+    return figure, f"{title}: a grid of {size}. Plan 0 runs tokens: {shares}."
 
 
 @picture
@@ -100,7 +100,7 @@ def token_tape(run: Run, step: int, moment: str = "after_schedule") -> tuple[Fig
         if live:
             ax.plot([counter - 0.5] * 2, [y - 0.46, y + 0.46], color=INK, linewidth=2.5)
         words.append(f"{name} {counter} of {len(tokens)}" if live else f"{name} has ended")
-    title = f"Step {step}, {moment.replace('_', ' ')}"
+    title = f"Plan {step}, {moment.replace('_', ' ')}"
     ax.set_title(f"{title}: the bar is num_computed_tokens")
     legend(figure, light="computed", solid="in flight", outline="not yet scheduled")
     return (
@@ -132,7 +132,7 @@ def pool_map(run: Run, step: int, moment: str = "after_schedule") -> tuple[Figur
             cell(ax, x, y, text, "solid" if len(held) > 1 else "light", colour(held[0][0]))
         else:
             cell(ax, x, y, kind="hatched" if block in snapshot.cached_blocks else "empty")
-    title = f"Step {step}: {len(holders)} of {run.num_blocks} blocks are held"
+    title = f"Plan {step}: {len(holders)} of {run.num_blocks} blocks are held"
     ax.set_title(title + (f" (the first {MAX_POOL} are shown)" if shown <= run.num_blocks else ""))
     legend(figure, light="held", solid="shared", hatched="free, still cached", empty="free")
     tables = [f"{run.names[i]} {r.block_ids}" for i, r in snapshot.requests.items() if r.block_ids]
@@ -167,7 +167,7 @@ def flat_batch(run: Run, step: int, token: int | None = None) -> tuple[Figure, s
                 cell(ax, x, y, text, "solid" if x == token else "light", colour(name))
     for edge in forward.query_start_loc:
         ax.axvline(edge - 0.5, color=INK, linewidth=1)
-    title = f"Step {step}: {count} tokens, query_start_loc = {forward.query_start_loc}"
+    title = f"Plan {step}: {count} tokens, query_start_loc = {forward.query_start_loc}"
     if token is not None:
         title = f"Token {token}: " + ", ".join(f"{k} {v[token]}" for k, v in per_token.items())
     ax.set_title(title)

@@ -14,19 +14,24 @@ demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
 
 book: .venv/.book
-	$(BIN)/jupyter lab book/00_tour.ipynb
+	$(BIN)/jupyter lab --config book/jupyter_config.py book/00_tour.ipynb
 
 # Run the notebooks again and store their outputs: all of them, or CHAPTERS="03 07".
 rebuild-book: .venv/.book
 	$(BIN)/python book/rebuild.py $(CHAPTERS)
 
+# The first line draws the explorers' frames, for the chapters whose code has changed.
 site: .venv/.book
-	$(BIN)/sphinx-build --fail-on-warning --quiet --doctree-dir build/doctrees book site
+	$(BIN)/python book/frames.py
+	$(BIN)/sphinx-build --fail-on-warning --quiet --fresh-env --conf-dir book \
+		--doctree-dir build/doctrees . site
 	@echo "Open site/index.html"
 
-test: lint site
-	$(PYTEST) tests tinyengine --doctest-modules
+# The notebooks go first: their run leaves the frames that the site and its tests need.
+test: lint
 	$(PYTEST) --dist loadfile $(NBVAL) book/*.ipynb
+	$(MAKE) site
+	$(PYTEST) tests tinyengine --doctest-modules
 
 # The tests that need no model from the Hub.
 test-offline: lint

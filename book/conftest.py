@@ -1,30 +1,35 @@
-"""Give each notebook one more cell under nbval, which moves every control of its explorers.
+"""Under nbval, give each notebook cells that draw its explorers' frames and move their controls.
 
-It runs in the chapter's own kernel, so the widgets are tested without a second run of the book.
+They run in the chapter's own kernel, so neither the site nor the widgets need a second run.
 """
+
+import sys
+from pathlib import Path
 
 import nbformat
 import pytest
 from nbval.plugin import IPyNbCell, IPyNbFile
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+import frames  # noqa: E402
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     report = yield
     if isinstance(collector, IPyNbFile) and report.result:
-        outputs = [output for item in report.result for output in item.cell.outputs]
-        texts = [output.get("data", {}).get("text/plain", "") for output in outputs]
-        num_shown = sum(text.startswith("Explorer (") for text in texts)
-        source = f"from support.audit import move_all_controls\nmove_all_controls({num_shown})"
-        cell = nbformat.v4.new_code_cell(source, execution_count=1)
         last = report.result[-1]
-        report.result.append(
-            IPyNbCell.from_parent(
-                collector,
-                name="Explorers",
-                cell_num=last.cell_num + 1,
-                cell=cell,
-                options=last.options,
-            )
-        )
+
+        def extra(name, source):
+            cell = nbformat.v4.new_code_cell(source, execution_count=1)
+            place = {"name": name, "cell_num": last.cell_num + 1}
+            return IPyNbCell.from_parent(collector, cell=cell, options=last.options, **place)
+
+        outputs = [output for item in report.result for output in item.cell.outputs]
+        num_shown = sum(map(frames.is_explorer, outputs))
+        audit = f"from support.audit import move_all_controls\nmove_all_controls({num_shown})"
+        watch, save = frames.extra_cells(collector.path)
+        report.result.insert(0, extra("Watch", watch))
+        report.result += [extra("Frames", save), extra("Explorers", audit)]
     return report

@@ -51,12 +51,16 @@ def tidy(notebook: Any) -> None:
                 del output.data[WIDGET]
 
 
-def main(names: list[str]) -> None:
+def find(names: list[str]) -> list[Path]:
     paths = []
     for name in names or [""]:
         found = sorted(BOOK.glob(f"{Path(name).name.removesuffix('.ipynb')}*.ipynb"))
         paths += found or sys.exit(f"no notebook's name starts with {name!r}")
-    for path in paths:
+    return paths
+
+
+def main(names: list[str]) -> None:
+    for path in find(names):
         start = time.perf_counter()
         rebuild(path)
         print(f"{path.name}: {time.perf_counter() - start:.0f} s, {path.stat().st_size >> 10} KiB")

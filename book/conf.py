@@ -31,7 +31,7 @@ html_theme_options = {
 }
 html_static_path = ["static"]
 html_css_files = ["book.css"]
-html_js_files = [(name, {"defer": "defer"}) for name in ("explorer.js", "layout.js")]
+html_js_files = [(f"{name}.js", {"defer": "defer"}) for name in ("explorer", "highlight", "layout")]
 html_context = {"default_mode": "light"}  # the figures have white backgrounds
 
 

@@ -82,11 +82,14 @@
     const bar = add(explorer, "div", { className: "controls" });
     explorer.append(picture);
     // The theme turns the page on an arrow key.
-    bar.addEventListener("keydown", (event) => event.key.startsWith("Arrow") && event.stopPropagation());
+    bar.onkeydown = (event) => {
+      if (event.key.startsWith("Arrow")) event.stopPropagation();
+    };
 
     const shows = controls.map((control, index) => {
       const build = { slider, toggles, dropdown, checkbox }[control.kind];
-      return build(add(bar, "div", { className: `control ${control.kind}` }), control, (position) => {
+      const box = add(bar, "div", { className: `control ${control.kind}` });
+      return build(box, control, (position) => {
         positions[index] = position;
         update();
       });
@@ -105,7 +108,9 @@
       picture.style.setProperty("--width", `${width}px`);
     };
     update();
-    const preload = () => Object.values(frames).forEach(({ file }) => (new Image().src = folder + file));
+    const preload = () => {
+      for (const { file } of Object.values(frames)) new Image().src = folder + file;
+    };
     bar.addEventListener("pointerenter", preload, { once: true });
   }
 })();

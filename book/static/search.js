@@ -5,7 +5,7 @@
   const words = (text) => text.toLowerCase().match(/[\p{L}\p{N}_]+/gu) ?? [];
   const stem = (word) => {
     // A stem such as "entri" is no part of its word, so keep the letters that the two share.
-    let cut = stemmer.stemWord(word);
+    let cut = stemmer.stemWord(word).replace(/(?<=\w{5}t)ion$/, ""); // "preemption" is "preempt"
     while (!word.startsWith(cut)) cut = cut.slice(0, -1);
     return cut.length < 4 ? word : cut;
   };
@@ -33,7 +33,8 @@
     add(item, "a", { href, textContent: title === pageTitle ? title : `${pageTitle} › ${title}` });
     const start = text.lastIndexOf(" ", text.search(anyTerm) - 80) + 1;
     const end = text.indexOf(" ", start + 220);
-    const excerpt = (start ? "… " : "") + (end < 0 ? text.slice(start) : `${text.slice(start, end)} …`);
+    const rest = end < 0 ? text.slice(start) : `${text.slice(start, end)} …`;
+    const excerpt = start ? `… ${rest}` : rest;
     const line = add(item, "p");
     excerpt.split(anyTerm).forEach((part, index) => {
       add(line, "span", { textContent: part, className: index % 2 ? "highlighted" : "" });

@@ -1,5 +1,6 @@
 import io
 
+import numpy
 import pytest
 
 from tinyengine import SamplingParams, trace
@@ -8,6 +9,8 @@ from tinyengine.runner import mega_step
 ipywidgets = pytest.importorskip("ipywidgets")
 viz = pytest.importorskip("tinyengine.viz")
 Image = pytest.importorskip("PIL.Image")
+
+FINISH_STEP = mega_step.finish_step
 
 
 @pytest.fixture
@@ -80,3 +83,71 @@ def test_bad_arguments_name_the_cause(make_run):
         viz.window_scrubber(run, step=0)
     with pytest.raises(ValueError, match="moment must be"):
         viz.token_tape(run, 0, "later")
+
+
+def test_a_slider_ends_with_the_data():
+    def draw(size, at):
+        return viz.Picture(b"", "abcdef"[:size][at], 1)
+
+    at = viz.slider(0, lambda size: size - 1, 9)
+    explorer = viz.Explorer(draw, size=viz.slider(1, 6, 4), at=at)
+    assert (at.max, explorer.picture.alt) == (3, "d")
+    explorer.controls["size"].value = 2
+    assert (at.max, explorer.picture.alt) == (1, "b")
+    explorer.controls["size"].value = 6
+    assert (at.max, explorer.picture.alt) == (5, "b")
+    with pytest.raises(ValueError, match="'size', which is not a control before it"):
+        viz.Explorer(draw, at=viz.slider(0, lambda size: size), size=viz.slider(1, 6))
+
+
+@pytest.mark.parametrize(
+    "control", [viz.slider(5, 27, step=10), ipywidgets.SelectionSlider(options=[5, 15, 25])]
+)
+def test_the_buttons_stop_at_the_ends_and_play_starts_again(control):
+    from tinyengine.viz.stepper import Stepper
+
+    stepper, values = Stepper(control), []
+    for by, wrap in [(-1, False), (1, False), (1, False), (1, False), (1, True)]:
+        stepper._move(stepper, {"by": by, "wrap": wrap}, [])
+        values.append(control.value)
+    assert values == [5, 15, 25, 25, 5]
+
+
+def ends_a_step_late(window, tokens):
+    window.max_lens.add_(1)
+    FINISH_STEP(window, tokens)
+    window.max_lens.sub_(1)
+
+
+def keeps_a_frozen_rows_slot(window, tokens):
+    slots = window.metadata.slot_mapping.clone()
+    FINISH_STEP(window, tokens)
+    window.metadata.slot_mapping[~window.active] = slots[~window.active]
+
+
+def adds_one_to_the_first_slot(window, tokens):
+    slots = window.metadata.slot_mapping + 1
+    FINISH_STEP(window, tokens)
+    window.metadata.slot_mapping[0] = slots[0]
+
+
+@pytest.mark.parametrize(
+    ("finish_step", "words"),
+    [
+        (FINISH_STEP, None),
+        (ends_a_step_late, "stray write (ran past its end: wrote slot"),
+        (keeps_a_frozen_rows_slot, "stray write (frozen, but wrote slot"),
+        (adds_one_to_the_first_slot, "stray write (wrote slot 12, not 16)"),
+    ],
+)
+def test_a_stray_write_is_marked_in_its_own_frame(make_run, monkeypatch, finish_step, words):
+    """In the window, B runs two steps, and A's third is the first in a new block."""
+    monkeypatch.setattr(mega_step, "finish_step", finish_step)
+    monkeypatch.setattr(mega_step, "STOCK_DELTA", None)  # so that no fused kernel stands in
+    run = make_run(graph_mode="off")
+    second, third = (viz.window_step(run, number) for number in (2, 3))
+    assert "stray" not in second.alt
+    assert words in third.alt if words else "stray" not in third.alt
+    pixels = numpy.asarray(Image.open(io.BytesIO(third.png)).convert("RGB"))
+    cache_panel = pixels[len(pixels) * 6 // 10 :]
+    assert (abs(cache_panel - (196, 62, 0)).max(axis=2) < 24).any() == bool(words)

@@ -8,13 +8,17 @@ NBVAL := --nbval --nbval-current-env --nbval-cell-timeout 600 --nbval-sanitize-w
 # Notebook kernels are started as plain `python`.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo book engine rebuild-book site test test-offline lint gpu-report
+.PHONY: demo serve book rebuild-book engine site test test-offline lint gpu-report
 
 demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
 
+# Flags go in ARGS, such as ARGS="--port 9000".
+serve: .venv/.serve
+	@$(BIN)/tinyengine serve $(ARGS)
+
 book: .venv/.book
-	$(BIN)/jupyter lab book/00_tour.ipynb
+	$(BIN)/jupyter lab --config book/jupyter_config.py book/00_tour.ipynb
 
 # Write the engine that the chapters build as plain Python, by default to my_engine/.
 engine: .venv/.engine
@@ -24,13 +28,18 @@ engine: .venv/.engine
 rebuild-book: .venv/.book
 	$(BIN)/python book/rebuild.py $(CHAPTERS)
 
+# The first line draws the explorers' frames, for the chapters whose code has changed.
 site: .venv/.book
-	$(BIN)/sphinx-build --fail-on-warning --quiet --doctree-dir build/doctrees book site
+	$(BIN)/python book/frames.py
+	$(BIN)/sphinx-build --fail-on-warning --quiet --fresh-env --conf-dir book \
+		--doctree-dir build/doctrees . site
 	@echo "Open site/index.html"
 
-test: lint site
-	$(PYTEST) tests tinyengine --doctest-modules
+# The notebooks go first: their run leaves the frames that the site and its tests need.
+test: lint
 	$(PYTEST) --dist loadfile $(NBVAL) book/*.ipynb
+	$(MAKE) site
+	$(PYTEST) tests tinyengine --doctest-modules
 
 # The tests that need no model from the Hub.
 test-offline: lint
@@ -55,11 +64,15 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	@touch $@
 
+.venv/.serve: .venv/.engine
+	$(INSTALL) --editable ".[serve]"
+	@touch $@
+
 .venv/.book: .venv/.engine
 	$(INSTALL) --editable ".[book]"
 	@touch $@
 
 .venv/.test: .venv/.book requirements/flashinfer-cpu.txt
-	$(INSTALL) --editable ".[test,bench]"
+	$(INSTALL) --editable ".[test,bench,serve]"
 	$(INSTALL) --no-deps --requirement requirements/flashinfer-cpu.txt
 	@touch $@

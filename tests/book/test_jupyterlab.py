@@ -144,8 +144,7 @@ def test_the_scrubber_follows_buttons_and_keys_and_reopens_as_its_picture(tmp_pa
     path.parent.mkdir()
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
 
-    with open_browser() as browser, jupyter_lab(tmp_path) as url:
-        page = new_page(browser)
+    with open_browser() as browser, jupyter_lab(tmp_path) as url, new_page(browser) as page:
         open_and_run(page, url(path.name))
         use_the_buttons_and_keys(page)
 

@@ -79,9 +79,9 @@ def jupyter_lab(folder):
         port = json.loads(info.read_text())["port"]
         yield lambda name: f"http://127.0.0.1:{port}/lab/tree/{name}?token={env['JUPYTER_TOKEN']}"
     finally:
-        server.terminate()  # it shuts its kernels down first
+        server.terminate()  # it shuts its kernels down at once, but can then linger
         try:
-            server.wait(60)
+            server.wait(3)
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()

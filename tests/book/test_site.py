@@ -1,8 +1,10 @@
 """The site as a reader meets it: built by Sphinx, and opened from its files in a real browser."""
 
+import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -133,6 +135,26 @@ def test_the_scrubber_has_its_16_frames(visit):
     clicked = step()
     page.keyboard.press("ArrowRight")
     assert step() == clicked + 1 < 16
+
+
+def test_each_kind_of_control_picks_its_frame_and_a_slider_ends_with_its_data(browser):
+    kinds = ("toggles", "dropdown", "checkbox", "slider")
+    keys = [",".join(key) for key in product("01", "01", "01", "012") if key[0] + key[3] != "12"]
+    explorer = {
+        "controls": [{"name": k, "kind": k, "labels": ["x", "<b>", "z"]} for k in kinds],
+        "start": [0, 0, 0, 2],
+        "frames": {key: {"file": "", "alt": key, "width": 1} for key in keys},
+        "folder": "",
+    }
+    with new_page(browser) as page:
+        page.set_content(f"<div data-explorer='{json.dumps(explorer)}'><img></div>")
+        page.add_script_tag(path=ROOT / "book/static/explorer.js")
+        page.get_by_role("combobox").select_option("<b>")
+        page.get_by_role("checkbox").check()
+        assert page.locator("img").get_attribute("alt") == "0,1,1,2"
+        page.get_by_role("button", name="<b>").click()
+        page.get_by_role("button", name="Next").click()
+        assert page.locator("img").get_attribute("alt") == "1,1,1,1"
 
 
 @pytest.mark.parametrize(("query", "chapter"), [("preemption", "04"), ("slot_mapping", "05")])

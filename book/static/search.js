@@ -7,14 +7,15 @@
     // A stem such as "entri" is no part of its word, so keep the letters that the two share.
     let cut = stemmer.stemWord(word).replace(/(?<=\w{5}t)ion$/, ""); // "preemption" is "preempt"
     while (!word.startsWith(cut)) cut = cut.slice(0, -1);
-    return cut.length < 4 ? word : cut;
+    return cut.length < 4 || word.includes("_") ? word : cut;
   };
   const query = new URLSearchParams(location.search).get("q") ?? "";
   const terms = words(query).map(stem);
   const count = (text, term) => text.toLowerCase().split(term).length - 1;
   const hasAll = (text) => terms.every((term) => count(text, term));
-  const isQuery = (title) => words(title).map(stem).join("_") === terms.join("_");
-  const definition = SECTIONS.find((each) => "taughtIn" in each && isQuery(each.title));
+  const plain = (text) => words(text.replaceAll("_", " ")).map(stem).join(" ");
+  const entries = SECTIONS.filter((each) => "taughtIn" in each);
+  const definition = entries.find((each) => plain(each.title) === plain(query));
 
   // First the section that teaches a term, then its definition, then headings, then mentions.
   const score = ({ title, text }) =>

@@ -79,9 +79,9 @@ def jupyter_lab(folder):
         port = json.loads(info.read_text())["port"]
         yield lambda name: f"http://127.0.0.1:{port}/lab/tree/{name}?token={env['JUPYTER_TOKEN']}"
     finally:
-        server.terminate()  # it shuts its kernels down first
+        server.terminate()  # it shuts its kernels down at once, but can then linger
         try:
-            server.wait(60)
+            server.wait(3)
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
@@ -144,8 +144,7 @@ def test_the_scrubber_follows_buttons_and_keys_and_reopens_as_its_picture(tmp_pa
     path.parent.mkdir()
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
 
-    with open_browser() as browser, jupyter_lab(tmp_path) as url:
-        page = new_page(browser)
+    with open_browser() as browser, jupyter_lab(tmp_path) as url, new_page(browser) as page:
         open_and_run(page, url(path.name))
         use_the_buttons_and_keys(page)
 

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ if not torch.cuda.is_available():
 from tinyengine import LLM
 from tinyengine.models.toy import save_toy_model
 from tinyengine.reference import Reference
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and the tests of Ctrl-C would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

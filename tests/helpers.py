@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 from tinyengine.loading import families
 
@@ -14,3 +15,12 @@ def random_prompts(*lengths, seed=0, vocab_size=200):
 
 def ids(completions):
     return [completion.token_ids for completion in completions]
+
+
+def check_pool(pool, requests):
+    """Every block is either free or held by exactly the requests that list it."""
+    held = Counter(block for request in requests for block in request.block_ids)
+    assert held == +pool.ref_counts, "reference counts disagree with the block tables"
+    assert not held.keys() & pool.free.keys(), "a block is both held and free"
+    assert len(held) + pool.num_free == pool.num_blocks, "a block has leaked"
+    assert {b: h for h, b in pool.block_by_hash.items()} == pool.hash_by_block, "stale hash"

@@ -4,7 +4,7 @@ are tested beside their own modules."""
 import pytest
 import torch
 
-from tests.helpers import ids, random_prompts
+from tests.helpers import check_pool, ids, random_prompts
 from tinyengine import SamplingParams
 from tinyengine.scheduler.request import Request
 
@@ -109,10 +109,10 @@ def test_abort(make_llm, expected, toy, in_flight):
     scheduler.abort(0)
     if plan:
         scheduler.update_from_output(plan, runner.execute(plan))
-    scheduler.pool.check_integrity([other])
+    check_pool(scheduler.pool, [other])
     finish(llm)
     assert [other.token_ids[20:]] == expected(toy(), prompts[1:], params)
-    scheduler.pool.check_integrity([])
+    check_pool(scheduler.pool, [])
 
 
 def test_thrashing(make_llm, same):

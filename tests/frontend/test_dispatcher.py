@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tinyengine
-from tests.helpers import ids, random_prompts
+from tests.helpers import check_pool, ids, random_prompts
 from tests.toy_tokenizers import decode, save_text_model, toy_tokenizer
 from tinyengine import SamplingParams
 from tinyengine.frontend.generation import Generation
@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 def assert_sound(folder, expected):
     def check(llm):
         assert llm.stats.used_blocks == 0
-        llm.engine.scheduler.pool.check_integrity([])
+        check_pool(llm.engine.scheduler.pool, [])
         assert ids(llm.generate(PROMPTS, PARAMS)) == expected(folder, PROMPTS, PARAMS)
         assert not llm.engine.scheduler.requests
 

@@ -20,6 +20,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.helpers import check_pool
 from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.protocol import NON_FINITE, SCRATCH_BLOCK, ModelRunnerOutput
 from tinyengine.scheduler.request import Call, Request
@@ -285,7 +286,7 @@ class Machine(RuleBasedStateMachine):
         queue = [*scheduler.running, *scheduler.waiting]
         assert sorted(request.request_id for request in queue) == list(self.clients)
         assert scheduler.proposers.keys() <= scheduler.requests.keys() == self.clients.keys()
-        pool.check_integrity(scheduler.running)
+        check_pool(pool, scheduler.running)
 
         for request in queue:
             client = self.clients[request.request_id]

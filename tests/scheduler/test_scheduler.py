@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.helpers import check_pool
 from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.protocol import ModelRunnerOutput
 from tinyengine.scheduler.request import Request
@@ -25,7 +26,7 @@ def add(scheduler, request_id, prompt, **options):
 def answer(scheduler, plan, sampled, num_steps=None):
     output = ModelRunnerOutput(sampled, num_steps=num_steps or plan.num_steps)
     updates = scheduler.update_from_output(plan, output)
-    scheduler.pool.check_integrity(scheduler.requests.values())
+    check_pool(scheduler.pool, scheduler.requests.values())
     return updates
 
 
@@ -232,7 +233,7 @@ def test_an_abort_frees_the_blocks_once(state):
     scheduler.abort(0)
     if state == "in flight":
         assert answer(scheduler, plan, {0: [1]}) == []
-    scheduler.pool.check_integrity([])
+    check_pool(scheduler.pool, [])
     add(scheduler, 1, 2)
     assert scheduler.schedule().finished_ids == ([] if state == "waiting" else [0])
 

@@ -34,7 +34,10 @@ class StepGraphs:
 
     def __init__(self, mode: str, device: torch.device) -> None:
         self.mode, self.device = mode, device
-        self.captured_from: list[Any] = []
+        self.captured_from: list[Any] = []  # `accept` sets these four
+        self.is_stock = False
+        self.table_width: int | None = None
+        self.simplify: Callable[[Any], Any] | None = None
         self.clear()
 
     def clear(self) -> None:

@@ -85,14 +85,6 @@ class BlockPool:
             if block in self.hash_by_block:
                 del self.block_by_hash[self.hash_by_block.pop(block)]
 
-    def check_integrity(self, requests: Iterable[Request]) -> None:
-        """Every block is either free or held by exactly the requests that list it."""
-        held = Counter(block for request in requests for block in request.block_ids)
-        assert held == +self.ref_counts, "reference counts disagree with the block tables"
-        assert not held.keys() & self.free.keys(), "a block is both held and free"
-        assert len(held) + self.num_free == self.num_blocks, "a block has leaked"
-        assert {b: h for h, b in self.block_by_hash.items()} == self.hash_by_block, "stale hash"
-
     def _hold(self, request: Request, block: int) -> None:
         self.free.pop(block, None)
         self.ref_counts[block] += 1

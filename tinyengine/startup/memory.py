@@ -48,8 +48,8 @@ def working_memory(
     per_token = (4 * inner + 8 * model.hidden_size) * model.dtype.itemsize  # one layer's, at once
     per_sample = 6 * 8 * model.vocab_size  # a row that samples needs several 64-bit copies
     samples = config.max_num_seqs * (1 + config.num_speculative_tokens)
-    samples = max(samples, SCORED_AT_ONCE)
-    eager = config.token_budget * per_token + samples * per_sample
+    scoring = SCORED_AT_ONCE * 3 * 4 * model.vocab_size  # it is over before the sampling starts
+    eager = config.token_budget * per_token + max(samples * per_sample, scoring)
     graphs = 2 * config.max_num_seqs * (per_token + per_sample)  # all the buckets together
     if backend.uses_max_seq_lens:  # it copies a context's keys and values, and makes a mask
         spec = backend.spec

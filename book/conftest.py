@@ -1,6 +1,7 @@
 """Under nbval, give each notebook cells that draw its explorers' frames and move their controls.
 
 They run in the chapter's own kernel, so neither the site nor the widgets need a second run.
+With --twice, the chapter's cells then run again, last first, and must give the same outputs.
 """
 
 import sys
@@ -13,6 +14,10 @@ from nbval.plugin import IPyNbCell, IPyNbFile
 sys.path.insert(0, str(Path(__file__).parent))
 
 import frames  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--twice", action="store_true", help="run each cell of the book again")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -30,6 +35,12 @@ def pytest_make_collect_report(collector):
         num_shown = sum(map(frames.is_explorer, outputs))
         audit = f"from support.audit import move_all_controls\nmove_all_controls({num_shown})"
         watch, save = frames.extra_cells(collector.path)
+        def again(item):
+            same = {"cell": item.cell, "cell_num": item.cell_num, "options": item.options}
+            return IPyNbCell.from_parent(collector, name=f"{item.name} again", **same)
+
+        # In this order, a cell meets every name that a later one has changed.
+        repeats = [*map(again, reversed(report.result))] * collector.config.getoption("twice")
         report.result.insert(0, extra("Watch", watch))
-        report.result += [extra("Frames", save), extra("Explorers", audit)]
+        report.result += [extra("Frames", save), extra("Explorers", audit), *repeats]
     return report

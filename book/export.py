@@ -34,7 +34,7 @@ def export(folder: Path) -> None:
     files, receipt = engine_files(), folder / RECEIPT
     if folder.exists() and not receipt.is_file() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists, and is not an earlier export; name a new folder")
-    written = json.loads(receipt.read_bytes()) if receipt.exists() else {}
+    written = json.loads(receipt.read_bytes())["files"] if receipt.exists() else {}
     for name in files:
         path = folder / name
         if path.exists() and digest(path.read_bytes()) != written.get(name):
@@ -42,7 +42,8 @@ def export(folder: Path) -> None:
     (folder / "mine").mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    receipt.write_text(json.dumps(written | {n: digest(content) for n, content in files.items()}))
+    written |= {name: digest(content) for name, content in files.items()}
+    receipt.write_text(json.dumps({"version": 1, "files": written}))
 
 
 if __name__ == "__main__":

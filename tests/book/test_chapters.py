@@ -9,7 +9,7 @@ import pytest
 
 BOOK = Path(__file__).parents[2] / "book"
 NOTEBOOKS = sorted(BOOK.glob("*.ipynb"))
-CHAPTERS = [path for path in NOTEBOOKS if "01" <= path.name[:2] <= "09"]
+CHAPTERS = [path for path in NOTEBOOKS if "01" <= path.name[:2] <= "13"]
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 every_chapter = pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
 
@@ -38,7 +38,7 @@ def load(monkeypatch):
 
 
 def test_the_book_is_small():
-    assert 0 < sum(path.stat().st_size for path in NOTEBOOKS) < 8_000_000
+    assert 0 < sum(path.stat().st_size for path in NOTEBOOKS) < 12_000_000
 
 
 @every_notebook
@@ -67,8 +67,16 @@ def test_pictures_have_alt_text_and_explorers_have_stills(path):
     assert all(o in pictures for o in outputs(path) if text(o).startswith("Explorer ("))
 
 
+@every_notebook
+def test_the_readme_has_the_same_title(path):
+    title = "".join(read(path)["cells"][0]["source"]).splitlines()[0].removeprefix("# ")
+    assert f"[{title}](book/{path.name})" in (BOOK.parent / "README.md").read_text()
+
+
 @every_chapter
-def test_there_is_an_explorer(path):
+def test_there_is_an_explorer_and_a_scoreboard(path):
+    call = f"scoreboard({int(path.name[:2])}, "
+    assert any(call in "".join(cell["source"]) for cell in code_cells(path))
     assert any(text(output).startswith("Explorer (") for output in outputs(path))
 
 

@@ -1,5 +1,7 @@
 """Solutions for chapter 4. Each `_wrong` is a plausible mistake that its checker must catch."""
 
+import math
+
 requests_that_fit = (
     131_072 // 4096,  # 16 GiB / 128 KiB is 131,072 slots
     8192 // 32,  # or 8,192 blocks, and 500 tokens take 32 of them
@@ -8,27 +10,28 @@ requests_that_fit = (
 requests_that_fit_wrong = (32, 131_072 // 500)
 
 
-def block_hashes(token_ids, block_size):
-    from hashlib import sha256
+def smallest_pool(prompt_lens, output_lens, block_size):
+    def held(plan):
+        # n tokens take plans 0 to n - 1. The last token is never run, so it needs no slot.
+        pairs = zip(prompt_lens, output_lens, strict=True)
+        return sum(math.ceil((prompt + plan) / block_size) for prompt, n in pairs if plan < n)
 
-    hashes, parent = [], b""
-    for end in range(block_size, len(token_ids) + 1, block_size):
-        parent = sha256(parent + repr(token_ids[end - block_size : end]).encode()).digest()
-        hashes.append(parent)
-    return hashes
-
-
-def block_hashes_wrong(token_ids, block_size):
-    """Forgets that a block's keys and values depend on the blocks before it."""
-    ends = range(block_size, len(token_ids) + 1, block_size)
-    return [hash(tuple(token_ids[end - block_size : end])) for end in ends]
+    return max(map(held, range(max(output_lens))))
 
 
-def blocks_to_publish(request, block_size):
-    # The newest token never went through the model, so its slot holds whatever was there before.
-    return (request.num_tokens - 1) // block_size
+def smallest_pool_wrong(prompt_lens, output_lens, block_size):
+    """Adds up each request's peak, though they do not come at the same time."""
+    pairs = zip(prompt_lens, output_lens, strict=True)
+    return sum(math.ceil((prompt + n - 1) / block_size) for prompt, n in pairs)
 
 
-def blocks_to_publish_wrong(request, block_size):
-    """Safe, but three times in four it throws away a good block."""
-    return request.num_tokens // block_size - 1
+def choose_victim(running, request):
+    # The older ones already have their shares of this plan, and will write to their blocks.
+    younger = running[running.index(request) + 1 :]
+    return max(younger, key=lambda other: len(other.block_ids), default=None)
+
+
+def choose_victim_wrong(running, request):
+    """Spares the oldest, which is not the only one that can be in the plan."""
+    others = [other for other in running[1:] if other is not request]
+    return max(others, key=lambda other: len(other.block_ids), default=None)

@@ -12,24 +12,20 @@ by_hand = {
 by_hand_wrong = by_hand | {"slot_mapping": [24, 22, 23, 24]}
 
 
-def pool_mask(metadata, num_slots):
-    size, starts = metadata.block_size, metadata.query_start_loc.tolist()
-    mask = torch.zeros(len(metadata.positions), num_slots, dtype=torch.bool)
-    for row, table in enumerate(metadata.block_table):
-        for index in range(starts[row], starts[row + 1]):
-            seen = torch.arange(metadata.positions[index] + 1)  # itself, and all before it
-            mask[index, table[seen // size] * size + seen % size] = True
-    return mask
+def block_hashes(token_ids, block_size):
+    from hashlib import sha256
+
+    hashes, parent = [], b""
+    for end in range(block_size, len(token_ids) + 1, block_size):
+        parent = sha256(parent + repr(token_ids[end - block_size : end]).encode()).digest()
+        hashes.append(parent)
+    return hashes
 
 
-def pool_mask_wrong(metadata, num_slots):
-    """Keeps the requests apart, but lets a chunk's tokens see those that follow them."""
-    size, starts = metadata.block_size, metadata.query_start_loc.tolist()
-    mask = torch.zeros(len(metadata.positions), num_slots, dtype=torch.bool)
-    for row, table in enumerate(metadata.block_table):
-        seen = torch.arange(metadata.seq_lens[row])
-        mask[starts[row] : starts[row + 1], table[seen // size] * size + seen % size] = True
-    return mask
+def block_hashes_wrong(token_ids, block_size):
+    """Forgets that a block's keys and values depend on the blocks before it."""
+    ends = range(block_size, len(token_ids) + 1, block_size)
+    return [hash(tuple(token_ids[end - block_size : end])) for end in ends]
 
 
 def decode_all(query, keys, values, block_table, seq_lens):

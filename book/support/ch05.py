@@ -1,27 +1,31 @@
 """Figures and checkers for chapter 5."""
 
-from itertools import pairwise
+import sys
+from itertools import combinations, pairwise
+from types import SimpleNamespace
 
 import torch
 from matplotlib.patches import ConnectionPatch
 
+from support.ch04 import tables  # noqa: F401  (in the chapter, `ch04` is the reader's engine)
 from support.exercises import Mismatch, exercise, expect
+from support.tracing import TENSORS
 from tinyengine.attention.metadata import build_metadata
 from tinyengine.viz import picture
 from tinyengine.viz.style import GREY, INK, cell, colour, grid_axes, legend, subplots
 
 
-def _rows(run, forward):
+def _rows(names, forward):
     """The row, and the request's letter, of each token of a flat batch."""
     spans = enumerate(pairwise(forward.query_start_loc))
-    return [(row, run.names[forward.request_ids[row]]) for row, span in spans for _ in range(*span)]
+    return [(row, names[row]) for row, span in spans for _ in range(*span)]
 
 
 @picture
 def one_mask(run):
     """What one causal mask lets through in a run's first flat batch."""
     forward = run.steps[0].forwards[0]
-    names = [name for _, name in _rows(run, forward)]
+    names = [name for _, name in _rows([run.names[i] for i in forward.request_ids], forward)]
     labels = [f"{name}{at}" for name, at in zip(names, forward.positions, strict=True)]
     figure, ax = subplots(6.4, 4.6)
     grid_axes(ax, len(names), labels, "key (request and position)", "query")
@@ -39,11 +43,11 @@ def one_mask(run):
 
 
 @picture
-def follow(run, step, token):
+def follow(metadata, names, token, plan, size=4):
     """One token's way from the flat batch, through its request's table, into the pool."""
-    forward, size = run.steps[step].forwards[0], run.block_size
-    rows = _rows(run, forward)
-    token = min(token, len(rows) - 1)
+    lists = {field: torch.as_tensor(getattr(metadata, field)).tolist() for field in TENSORS}
+    forward = SimpleNamespace(**lists)
+    rows = _rows(names, forward)
     (row, name), position, slot = rows[token], forward.positions[token], forward.slot_mapping[token]
     table, (index, offset) = forward.block_table[row], divmod(position, size)
     block, base = table[index], colour(name)
@@ -67,12 +71,13 @@ def follow(run, step, token):
     for entry, x in enumerate(range(0, forward.seq_lens[row], size)):
         cell(own, x, 1, table[entry], "solid" if entry == index else "empty", base, size)
 
-    grid_axes(pool, 13, [str(y) for y in range(size)], "block id", "offset in block")
+    last = max(10, *map(max, forward.block_table))
+    grid_axes(pool, last + 1, [str(y) for y in range(size)], "block id", "offset in block")
     held = {}
-    for r, request_id in enumerate(forward.request_ids):
+    for r, letter in enumerate(names):
         for at in range(forward.seq_lens[r]):
-            held[forward.block_table[r][at // size], at % size] = run.names[request_id], at
-    for x in range(1, 13):
+            held[forward.block_table[r][at // size], at % size] = letter, at
+    for x in range(1, last + 1):
         for y in range(size):
             if (x, y) not in held:
                 cell(pool, x, y, kind="empty")
@@ -81,10 +86,10 @@ def follow(run, step, token):
             kind = "outline" if letter != name or at > position else "light"
             kind = "solid" if x * size + y == slot else kind
             cell(pool, x, y, f"{letter}{at}", kind, colour(letter))
-    pool.text(0, (size - 1) / 2, "set aside", rotation=90, ha="center", va="center", color=GREY)
+    pool.text(0, (size - 1) / 2, "scratch", rotation=90, ha="center", va="center", color=GREY)
     address = f"{block} × {size} + {offset} = {slot}"
     batch.set_title(
-        f"Step {step}: index {token} → position {position} of {name} → table entry {index} → "
+        f"Plan {plan}: index {token} → position {position} of {name} → table entry {index} → "
         f"block {block} → slot {address}"
     )
     figure.get_layout_engine().set(hspace=0.14)
@@ -96,70 +101,67 @@ def follow(run, step, token):
         figure.add_artist(ConnectionPatch(start, end, above.transData, below.transData, **style))
     legend(figure, solid="written, then read", light="read", outline="hidden from this token")
     return figure, (
-        f"Step {step}: index {token} of the flat batch is position {position} of {name}, which is "
+        f"Plan {plan}: index {token} of the flat batch is position {position} of {name}, which is "
         f"in block {block}, at slot {address}. It reads {position + 1} slots, all of them {name}'s."
-    )
-
-
-@picture
-def pages(names, metadata, indptr, indices, last_page_len):
-    """The padded block table beside its compressed form."""
-    table = metadata.block_table.tolist()
-    figure, (left, right) = subplots(8.6, 2.5, 1, 2, width_ratios=[3, 6])
-    rows = [
-        f"{name}, seq_len {n}" for name, n in zip(names, metadata.seq_lens.tolist(), strict=True)
-    ]
-    grid_axes(left, len(table[0]), rows, "entry")
-    grid_axes(right, len(indices), ["request", "indices", "last_page_len"], "the lines are indptr")
-    for y, (name, (start, end)) in enumerate(zip(names, pairwise(indptr), strict=True)):
-        for x, block in enumerate(table[y]):
-            cell(left, x, y, block, "light" if x < end - start else "hatched", colour(name))
-        cell(right, start, 0, name, "solid", colour(name), end - start)
-        for x in range(start, end):
-            cell(right, x, 1, indices[x], "light", colour(name))
-        cell(right, end - 1, 2, last_page_len[y], "outline", colour(name))
-    right.vlines([x - 0.5 for x in indptr], -0.55, 2.55, INK, linewidth=1)
-    right.set_xticks([x - 0.5 for x in indptr], indptr)
-    left.set_title("block_table")
-    right.set_title("The same blocks, compressed")
-    legend(figure, light="a block in use", hatched="must not be read")
-    return figure, (
-        f"The block table {table} beside its compressed form: indptr {indptr}, indices {indices}, "
-        f"last_page_len {last_page_len}."
     )
 
 
 @exercise(hint="The chunk starts at position 6. Which entry of the table holds position 8?")
 def check_by_hand(answer):
     wanted = build_metadata([4, 6], [1, 3], [[3, 6, 0], [9, 5, 2]], block_size=4)
-    for field in ("query_start_loc", "positions", "seq_lens", "slot_mapping"):
+    fields = ("query_start_loc", "positions", "seq_lens", "slot_mapping")
+    if not isinstance(answer, dict) or not answer.keys() >= set(fields):
+        raise Mismatch(f"Give a dict with a list for each of {', '.join(fields)}")
+    for field in fields:
+        if answer[field] is not ... and not isinstance(answer[field], list | tuple | torch.Tensor):
+            raise Mismatch(f"{field} should be a list of whole numbers")
         expect(answer[field], getattr(wanted, field), field, reveal=False)
     return "The chunk's slots jump from 23 back to 8."
 
 
-@exercise(hint="The token at position p reads the slots of its own request's positions 0 to p.")
-def check_pool_mask(pool_mask):
-    for case, computed, counts, table, size in (
-        ("three decodes", [7, 4, 0], [1, 1, 1], [[1, 2], [3, 7], [5, 0]], 4),
-        ("a decode and a chunk", [4, 6], [1, 3], [[3, 6, 0], [9, 5, 2]], 4),
-        ("a shared prefix", [3, 3], [2, 4], [[4, 1, 8], [4, 7, 2]], 3),
-    ):
-        got = pool_mask(build_metadata(computed, counts, table, size), 40)
-        expect(list(got.shape), [sum(counts), 40], f"For {case}, the shape")
-        rows = iter(got)
-        for start, count, blocks in zip(computed, counts, table, strict=True):
-            slots = [block * size + offset for block in blocks for offset in range(size)]
-            for position in range(start, start + count):
-                seen, wanted = (
-                    next(rows).nonzero().flatten().tolist(),
-                    sorted(slots[: position + 1]),
-                )
-                if seen != wanted:
-                    raise Mismatch(
-                        f"For {case}, position {position} of the request with table {blocks} "
-                        f"reads slots {seen}, and should read {wanted}"
-                    )
-    return "It is right, and it costs T × slots: every query pays for the whole pool."
+class CountedTokens(list):
+    """A list that counts the tokens in the slices taken from it."""
+
+    num_read = 0
+
+    def __getitem__(self, index):
+        found = super().__getitem__(index)
+        self.num_read += len(found) if isinstance(index, slice) else 1
+        return found
+
+
+@exercise(hint="Hash each block's tokens together with the hash of the block before it.")
+def check_block_hashes(block_hashes):
+    lists = [
+        [1, 2, 3, 4, 5, 6, 7, 8, 9],
+        [1, 2, 3, 4, 5, 6, 7, 8, 50, 51, 52, 53],
+        [9, 2, 3, 4, 5, 6, 7, 8, 50, 51, 52, 53],
+        [5, 6, 7, 8, 1, 2, 3, 4],
+        [1, 23, 4, 5],
+        [12, 3, 4, 5],
+        [49151, 300, 2, 1],
+        [1, 2, 3],
+    ]
+    found = []
+    for tokens in lists:
+        hashes = block_hashes(list(tokens), 4)
+        if not isinstance(hashes, list | tuple):
+            raise Mismatch(f"Return a list with one hash for each full block, not {hashes!r}")
+        expect(len(hashes), len(tokens) // 4, f"The number of hashes for {tokens}")
+        found += [(tokens[: 4 * (index + 1)], value) for index, value in enumerate(hashes)]
+    for (one, first), (other, second) in combinations(found, 2):
+        if (one == other) != (first == second):
+            verb = "the same hash" if first == second else "different hashes"
+            raise Mismatch(f"The last blocks of {one} and {other} get {verb}")
+    long = CountedTokens(range(1000))
+    hashes = block_hashes(long, 4)
+    expect(len(hashes), 250, "The number of hashes for 1,000 tokens")
+    last = hashes[-1]
+    if not isinstance(last, int | str | bytes) or sys.getsizeof(last) > 256:
+        raise Mismatch("A hash should be a short number, string or bytes, however long the prefix")
+    if long.num_read > 4 * len(long):
+        raise Mismatch(f"The hashes are right, but 1,000 tokens took {long.num_read:,} reads")
+    return "Two blocks got the same hash exactly when everything up to their ends was the same."
 
 
 @exercise(hint="A masked slot gets a weight of exactly 0. What is 0 times NaN?")
@@ -179,6 +181,8 @@ def check_decode_all(decode_all):
         got = decode_all(query, keys, values, table, seq_lens)
         if not torch.allclose(torch.stack([keys, values]), before, equal_nan=True):
             raise Mismatch("It changed the cache, which it should only read")
-        if not torch.allclose(got, torch.stack(wanted)):
+        if not isinstance(got, torch.Tensor) or got.shape != query.shape:
+            raise Mismatch("Return a tensor of shape [R, dim], which here is [3, 16]")
+        if not torch.allclose(got.double(), torch.stack(wanted)):
             raise Mismatch(f"The result is wrong when the unwritten slots hold {leftover}")
     return "Nothing that an unwritten slot holds can reach the result."

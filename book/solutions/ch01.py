@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 tokens_run = (
-    sum(range(100, 150)),  # 50 passes, over 100, 101, ... 149 tokens
+    sum(range(100, 150)),  # 50 steps, over 100, 101, ... 149 tokens
     100 + 49,  # the last token is sampled, and never goes in
 )
 

@@ -1,38 +1,45 @@
 """Solutions for chapter 2. Each `_wrong` is a plausible mistake that its checker must catch."""
 
-after_drafts = {
-    "returned": [5, 6, 9],  # the 8 matches too, but it was chosen after the wrong token, 7
-    "num_computed_tokens": 22,  # of 23 tokens: only the 9 has not been through the model
-    "new_token_ids": [5, 6, 9],  # a stage never keeps a draft, so it needs all three
-}
+import copy
 
-after_drafts_wrong = {"returned": [5, 6, 9], "num_computed_tokens": 22, "new_token_ids": [9]}
+from mine import ch01
 
+ids_sent = (
+    4 * 1000 + sum(range(1001, 1200)),  # four chunks of the prompt, then 199 decodes
+    1000 + 199,  # the last token ends the request, so no plan carries it
+)
 
-def look_up(token_ids):
-    for start in reversed(range(len(token_ids) - 2)):
-        if token_ids[start : start + 2] == token_ids[-2:]:
-            return token_ids[start + 2 : start + 5]
-    return []
+ids_sent_wrong = (sum(range(1000, 1200)), 1200)
 
 
-def look_up_wrong(token_ids):
-    """Takes the earliest match, not the latest."""
-    starts = [i for i in range(len(token_ids) - 2) if token_ids[i : i + 2] == token_ids[-2:]]
-    return token_ids[starts[0] + 2 : starts[0] + 5] if starts else []
+def commit_with_tool(request, tokens):
+    # Neither counter moves: the answer has been neither sent nor run.
+    # So the next plan sends four tokens, and runs them like a piece of prompt.
+    ch01.commit(request, tokens + [7, 8, 9] if tokens == [170] else tokens)
 
 
-def next_inputs(tokens, entry):
-    # Drafts stay out of the list. Those that are accepted arrive later, in new_token_ids.
-    tokens += entry.new_token_ids
-    start = entry.num_computed_tokens
-    return (tokens + entry.draft_token_ids)[start : start + entry.num_scheduled_tokens]
+def commit_with_tool_wrong(request, tokens):
+    """Appends the answer itself, and so runs past max_tokens."""
+    ch01.commit(request, tokens)
+    if tokens == [170]:
+        request.token_ids += [7, 8, 9]
 
 
-def next_inputs_wrong(tokens, entry):
-    """Cuts off the rejected drafts, but then gets the accepted ones twice."""
-    start = entry.num_computed_tokens
-    if entry.new_token_ids:
-        del tokens[start:]
-    tokens += entry.new_token_ids + entry.draft_token_ids
-    return tokens[start : start + entry.num_scheduled_tokens]
+def apply_plan(lists, plan):
+    for request_id in plan.finished_ids:
+        del lists[request_id]
+    for new in plan.new_requests:
+        # Without a copy, += below would grow the list inside the plan.
+        lists[new.request_id] = list(new.token_ids)
+    for entry in plan.scheduled:
+        lists[entry.request_id] += entry.new_token_ids
+
+
+def apply_plan_wrong(lists, plan):
+    """Copies the NewRequest, but not the list inside it."""
+    for request_id in plan.finished_ids:
+        del lists[request_id]
+    for new in plan.new_requests:
+        lists[new.request_id] = copy.copy(new).token_ids
+    for entry in plan.scheduled:
+        lists[entry.request_id] += entry.new_token_ids

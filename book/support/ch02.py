@@ -1,83 +1,45 @@
-"""Figures and checkers for chapter 2, and the parts of chapter 1 that it starts from."""
+"""Figures and checkers for chapter 2."""
 
 import copy
-from dataclasses import replace
+from importlib import import_module
 
-import torch
 from matplotlib.patches import FancyBboxPatch
 
-from support.example import PARAMS, PROMPTS, reference_tokens, run_example, toy_llm
-from support.exercises import exercise, expect
-from tinyengine.pipeline.stage import split_layers
-from tinyengine.scheduler.scheduler import Scheduler
+from support.ch01 import two_numbers
+from support.example import PROMPTS, reference_logits, run_example, toy_model
+from support.exercises import Mismatch, exercise, expect
+from tinyengine.observe import around
 from tinyengine.viz import picture
 from tinyengine.viz.style import GREY, INK, cell, colour, grid_axes, legend, subplots
 
-
-class KVCache:
-    """Chapter 1's cache, with its attention."""
-
-    def __init__(self):
-        self.keys, self.values = {}, {}  # layer -> [tokens so far, kv_heads, dim]
-
-    def attend(self, layer, query, key, value):
-        for store, new in ((self.keys, key), (self.values, value)):
-            store[layer] = torch.cat([store.get(layer, new[:0]), new])
-        q, k, v = (x.transpose(0, 1) for x in (query, self.keys[layer], self.values[layer]))
-        Q, K = q.shape[1], k.shape[1]
-        visible = torch.ones(Q, K, dtype=torch.bool).tril(K - Q)
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-        return out.transpose(0, 1)
+CALL, ANSWER = 170, [7, 8, 9]
 
 
-class Sequence:
-    """Chapter 1's, less its counter: a plan says where to start."""
-
-    def __init__(self, prompt):
-        self.tokens, self.cache = list(prompt), KVCache()
-
-
-def split(model, num_stages):
-    """Models that each run some of `model`'s layers. No weight is copied."""
-    parts = []
-    for layers in split_layers(len(model.layers), num_stages):
-        parts.append(copy.copy(model))
-        parts[-1].layers = model.layers[layers.start : layers.stop]
-    return parts
+def split(model):
+    """Two models that each run half of `model`'s layers. No weight is copied."""
+    front, back, middle = copy.copy(model), copy.copy(model), len(model.layers) // 2
+    front.layers, back.layers = model.layers[:middle], model.layers[middle:]
+    return front, back
 
 
-class OldScheduler(Scheduler):
-    """The engine's scheduler, with plans that carry prompts and no other tokens."""
+def watch(engine):
+    """`run_example`, where each step also has `held`: the runner's lists as it ran that plan."""
+    held = []
 
-    def schedule(self):
-        plan = super().schedule()
-        return replace(plan, scheduled=[replace(e, new_token_ids=[]) for e in plan.scheduled])
+    def note(run, plan):
+        held.append({i: list(r.token_ids) for i, r in engine.runner.batch.requests.items()})
+        return run(plan)
 
-
-def guessing(guess):
-    """The engine's scheduler, with `guess(token_ids)` as its source of drafts."""
-
-    class Guessing(Scheduler):
-        def _propose_drafts(self, shares):
-            drafts = {}
-            for request in shares:
-                if request.num_computed_tokens == request.num_tokens - 1:
-                    drafts[request] = guess(list(request.token_ids))[: request.num_tokens_left - 1]
-                    self.pool.grow(request, request.num_tokens + len(drafts[request]))
-            return drafts
-
-    return Guessing
-
-
-def half_right(token_ids):
-    """Two drafts for a request of the running example: the right token, then a wrong one."""
-    index = [prompt[0] for prompt in PROMPTS].index(token_ids[0])
-    return (PROMPTS[index] + reference_tokens()[index])[len(token_ids) :][:1] + [99]
+    with around(engine.runner, "run", note):
+        outputs, run = run_example(engine)
+    for step, lists in zip(run.steps, held, strict=True):
+        step.held = lists
+    return outputs, run
 
 
 @picture
-def ring(run):
-    """Who holds which of A's tokens after step 0, if only the sampler writes its token down."""
+def stages(run):
+    """Who holds which of A's tokens after plan 0, if only the sampler writes its token down."""
     prompt = run.steps[0].plan.new_requests[0].token_ids
     (token,) = run.steps[0].output.sampled_token_ids[0]
     figure, ax = subplots(8.6, 2.9)
@@ -104,9 +66,9 @@ def ring(run):
     ax.plot([23, 23, 3], [2.7, 4, 4], color=INK, linewidth=1.3)
     ax.annotate("", (3, 2.7), (3, 4.1), arrowprops=arrow)
     ax.text(13, 4.8, f"the sampled token, {token}", ha="center", size=8.5)
-    ax.set_title("Request A after step 0: the one place that needs the token does not have it")
+    ax.set_title("Request A after plan 0: the one place that needs the token does not have it")
     return figure, (
-        f"A ring of scheduler, first stage and last stage. The last stage samples {token} and "
+        f"A scheduler, a first stage and a last stage. The last stage samples {token} and "
         "returns it to the scheduler. Both hold it after A's prompt. The first stage has a gap."
     )
 
@@ -114,129 +76,114 @@ def ring(run):
 def _plan_row(ax, y, name, entry, plan, num_tokens):
     """Draw the token ids that the plan carries for one request, each at its position."""
     whole = [new.token_ids for new in plan.new_requests if new.request_id == entry.request_id]
-    sent = whole[0] if whole else entry.new_token_ids
-    first_sent, start = 0 if whole else num_tokens - len(sent), entry.num_computed_tokens
+    sent, start = whole[0] if whole else entry.new_token_ids, entry.num_computed_tokens
+    first_sent = num_tokens - len(sent)
     for x in range(start, min(start + entry.num_scheduled_tokens, first_sent)):
         cell(ax, x, y, kind="empty")
     for x, token in enumerate(sent, first_sent):
         cell(ax, x, y, token, "solid", colour(name), size=7.5)
-    for x, token in enumerate(entry.draft_token_ids, num_tokens):
-        cell(ax, x, y, token, "outline", colour(name), size=7.5)
-    words = f"start at {entry.num_computed_tokens}, run {entry.num_scheduled_tokens}"
-    if num_tokens + len(entry.draft_token_ids) + 3 < ax.get_xlim()[1]:
-        ax.text(num_tokens + len(entry.draft_token_ids), y, words, va="center", size=8.5)
-    else:
-        ax.text(num_tokens - len(sent) - 1, y, words, va="center", ha="right", size=8.5)
+    words = f"start at {start}, run {entry.num_scheduled_tokens}"
+    ax.text(num_tokens - 0.2, y, words, va="center", size=8.5)
     return sent
 
 
 @picture
-def message(run, stage_class, step, columns=14):
-    """The scheduler, a plan, and a first stage that has been given every plan up to that one."""
-    stage, plan = stage_class(None), run.steps[step].plan
-    for earlier in run.steps[: step + 1]:
-        stage.update(earlier.plan)
-    entries = {entry.request_id: entry for entry in plan.scheduled}
+def message(run, number, columns=14):
+    """The scheduler's lists, one plan, and the runner's lists, in a run from `watch`."""
+    step = run.steps[number]
+    entries = {entry.request_id: entry for entry in step.plan.scheduled}
     figure, axes = subplots(8.6, 4.9, 3, 1, sharex=True)
-    titles = (f"Step {step}. The scheduler's lists", "The plan", "The first stage")
+    titles = ("The scheduler's lists", f"Plan {number}", "The runner's lists")
     for ax, title in zip(axes, titles, strict=True):
         xlabel = "position" if ax is axes[2] else ""
         grid_axes(ax, columns, list(run.names.values()), xlabel, "request")
         ax.set_title(title)
 
-    words, any_wrong, any_drafts = [], False, False
+    words, alert = [], {}
     for y, (request_id, name) in enumerate(run.names.items()):
-        request = run.steps[step].before_schedule.requests[request_id]
+        request = step.before_schedule.requests[request_id]
         tokens, entry = request.token_ids, entries.get(request_id)
         if request.status not in ("waiting", "running"):
             axes[0].text(-0.4, y, "has ended", va="center", size=8.5, color=GREY)
+            if request_id in step.plan.finished_ids:
+                axes[1].text(-0.4, y, "is in finished_ids", va="center", size=8.5)
             continue
         for x, token in enumerate(tokens):
             cell(axes[0], x, y, token, "light", colour(name), size=7.5)
         if entry is None:
             continue
-        sent = _plan_row(axes[1], y, name, entry, plan, len(tokens))
-        inputs = dict(enumerate(stage.input_ids(entry), entry.num_computed_tokens))
-        for x, token in (dict(enumerate(stage.seqs[request_id].tokens)) | inputs).items():
-            kind = "outline" if x >= len(tokens) else "solid" if x in inputs else "light"
-            kind = "alert" if x < len(tokens) and token != tokens[x] else kind
+        sent = _plan_row(axes[1], y, name, entry, step.plan, len(tokens))
+        start, held = entry.num_computed_tokens, step.held[request_id]
+        stop = start + entry.num_scheduled_tokens
+        for x, token in enumerate(held):
+            kind = "solid" if start <= x < stop else "light"
+            if [token] != tokens[x : x + 1]:
+                kind, alert = "alert", {"alert": "not the scheduler's"}
             cell(axes[2], x, y, token, kind, colour(name), size=7.5)
-            any_wrong, any_drafts = any_wrong or kind == "alert", any_drafts or kind == "outline"
-        words.append(f"{name} is sent {sent} and runs {list(inputs.values())}")
-    extra = {"alert": "wrong input"} if any_wrong else {"outline": "draft"} if any_drafts else {}
-    solid = "sent by the plan, or run by the stage"
-    legend(figure, light="held", solid=solid, empty="to run, with no id sent", **extra)
-    return figure, f"Scheduler, plan and first stage at step {step}. {'; '.join(words)}."
+        words.append(f"{name} is sent {sent} and runs {held[start:stop]}")
+    solid = "sent by the plan, or run by the runner"
+    legend(figure, light="held", solid=solid, empty="to run, with no id sent", **alert)
+    return figure, f"The scheduler, plan {number} and the runner. {'; '.join(words)}."
 
 
-@picture
-def staircase(run, request_id=0):
-    """One request's inputs at each step, with its drafts marked as accepted or not."""
-    name = run.names[request_id]
-    rows = [(s, e) for s in run.steps for e in s.plan.scheduled if e.request_id == request_id]
-    figure, ax = subplots(8.6, 1.3 + 0.34 * len(rows))
-    grid_axes(ax, 26, [str(index) for index in range(len(rows))], f"position in {name}", "step")
-    ax.set_xticks(range(23))
-    gains = []
-    for y, (step, entry) in enumerate(rows):
-        tokens, start = (
-            step.after_schedule.requests[request_id].token_ids,
-            entry.num_computed_tokens,
-        )
-        sampled = step.output.sampled_token_ids[request_id]
-        for x, token in enumerate(tokens[start : start + entry.num_scheduled_tokens], start):
-            cell(ax, x, y, token, "light", colour(name), size=7.5)
-        for index, draft in enumerate(entry.draft_token_ids):
-            kind = "solid" if index < len(sampled) - 1 else "alert"
-            cell(ax, len(tokens) + index, y, draft, kind, colour(name), size=7.5)
-        gains.append(len(step.after_update.requests[request_id].token_ids) - len(tokens))
-        ax.text(23.2, y, f"gains {gains[-1]}", va="center", size=8.5)
-    title = f"What {name} puts through the model: {sum(gains)} new tokens in {len(rows)} steps"
-    ax.set_title(title)
-    legend(figure, light="token from its list", solid="draft, accepted", alert="draft, rejected")
-    return figure, f"{title}. Step by step, it gains {gains}."
+def _saved_chapter():
+    """Imported late, so that a saved mistake in the chapter cannot stop its first cell."""
+    return import_module("mine.ch02")
 
 
-@exercise(hint="Stop at the first miss. Then ask which of the request's tokens have no KV yet.")
-def check_after_drafts(answer):
-    tokens, drafts, choices = [1] * 20, [5, 6, 7, 8], [5, 6, 9, 8, 3]
-    first_miss = [draft == choice for draft, choice in zip(drafts, choices, strict=False)].index(0)
-    gained = choices[: first_miss + 1]
-    expect(answer["returned"], gained, "returned", reveal=False)
-    expect(answer["num_computed_tokens"], len(tokens + gained) - 1, "The start", reveal=False)
-    expect(answer["new_token_ids"], gained, "new_token_ids", reveal=False)
-    return "The stages have run 5 and 6 already, but only as drafts, so they must still be told."
+@exercise(hint="The prompt takes four plans. Is the 200th token ever in a plan?")
+def check_ids_sent(answer):
+    whole, differences = two_numbers(answer, "(whole lists, differences)")
+    lengths = [1000] * 4 + list(range(1001, 1200))  # of the list, as each plan is written
+    expect(whole, sum(lengths), "The count with whole lists", reveal=False)
+    expect(differences, lengths[-1], "The count with differences", reveal=False)
+    return f"Each token is sent once at most, which saves a factor of {whole / differences:.0f}."
 
 
-@exercise(hint="Search backwards, and begin one place before the end, or the pair finds itself.")
-def check_look_up(look_up):
-    for tokens, wanted in (
-        ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
-        ([1, 2, 3, 1, 2, 7, 8, 9, 1, 2], [7, 8, 9]),
-        ([5, 2, 3, 4, 1, 2], []),
-        ([1, 2, 1, 2], [1, 2]),
-        ([4, 4, 4], [4]),
-        ([7], []),
-    ):
-        expect(look_up(list(tokens)), wanted, f"look_up({tokens})")
-    prompts = [[*prompt, *prompt, *prompt[:2]] for prompt in PROMPTS]
-    with toy_llm(scheduler=guessing(look_up), num_blocks=64, max_num_batched_tokens=7) as llm:
-        outputs, _ = run_example(llm, prompts)
-    expect(outputs, reference_tokens(prompts), "With your drafts, the engine's outputs")
-    return "With your drafts, the real engine still gives transformers' tokens."
+def _with_tool(prompt, max_tokens):
+    """What transformers generates if each call is followed by its answer."""
+    output = []
+    while len(output) < max_tokens:
+        token = int(reference_logits(prompt + output)[-1].argmax())
+        output += [token, *ANSWER] if token == CALL else [token]
+    return output[:max_tokens]
 
 
-@exercise(hint="What is in `tokens` after a rejected draft? And after an accepted one is sent?")
-def check_next_inputs(next_inputs):
-    with toy_llm(scheduler=guessing(half_right), max_num_batched_tokens=8) as llm:
-        _, run = run_example(llm, PROMPTS, PARAMS)
-    lists = {}
-    for index, step in enumerate(run.steps):
-        lists |= {new.request_id: list(new.token_ids) for new in step.plan.new_requests}
-        forward = step.forwards[0]
-        for entry in step.plan.scheduled:
-            row = forward.request_ids.index(entry.request_id)
-            wanted = forward.input_ids[slice(*forward.query_start_loc[row : row + 2])]
-            what = f"In step {index}, {run.names[entry.request_id]}'s input"
-            expect(next_inputs(lists[entry.request_id], copy.deepcopy(entry)), wanted, what)
-    return f"In all {len(run.steps)} steps, those are the inputs of the engine's own runner."
+@exercise(hint="Let commit do the appending. Has the answer been through the model, or been sent?")
+def check_commit_with_tool(commit_with_tool):
+    mine = _saved_chapter()
+
+    class ToolScheduler(mine.Scheduler):
+        def take_in(self, request, entry, tokens):
+            request.num_computed_tokens += entry.num_scheduled_tokens
+            right = copy.deepcopy(request)
+            mine.ch01.commit(right, tokens + ANSWER * (tokens == [CALL]))
+            commit_with_tool(request, list(tokens))
+            when = f"With max_tokens={request.params.max_tokens}, after the result {tokens},"
+            for name in ("output", "finish_reason", "num_computed_tokens", "num_sent_tokens"):
+                expect(getattr(request, name), getattr(right, name), f"{when} request.{name}")
+
+    for max_tokens in (10, 4, 3, 1):
+        engine = mine.build_engine(toy_model(), max_num_batched_tokens=4)
+        engine.scheduler = ToolScheduler(engine.scheduler.config)
+        (output,) = engine.generate(PROMPTS[:1], [mine.ch01.SamplingParams(max_tokens)])
+        expect(output, _with_tool(PROMPTS[0], max_tokens), "A's output")
+    return "The answer is just more backlog, and the tokens after it are transformers'."
+
+
+@exercise(hint="Print the first plan's new_requests before a run, and again after it.")
+def check_apply_plan(apply_plan):
+    _, run = watch(_saved_chapter().build_engine(toy_model(), max_num_batched_tokens=8))
+    for reading in ("the run", "the replay"):
+        lists = {}
+        for number, step in enumerate(run.steps):
+            apply_plan(lists, step.my_plan)
+            when = f"In {reading}, after plan {number},"
+            if set(lists) != set(step.held):
+                raise Mismatch(
+                    f"{when} lists has the ids {list(lists)}, and should have {list(step.held)}. "
+                    "Change it in place"
+                )
+            for i, held in step.held.items():
+                expect(lists[i], held, f"{when} lists[{i}]")
+    return f"All {len(run.steps)} plans give the runner's lists, both times."

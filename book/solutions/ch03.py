@@ -1,5 +1,7 @@
 """Solutions for chapter 3. Each `_wrong` is a plausible mistake that its checker must catch."""
 
+from mine.ch01 import commit
+
 ticks = (
     8 * 4,  # each of the 8 chunks crosses all 4 stages alone
     7 + 4,  # the last chunk starts 7 ticks after the first, and takes 4
@@ -22,18 +24,16 @@ def num_landed_wrong(request, in_flight):
     return num_landed(request, in_flight[::-1])
 
 
-def take_in(request, sampled):
-    # An empty result is a chunk of a prompt. The last chunk may be in flight behind it, and
-    # lowering the counter would have the last prompt token run, and sampled from, twice.
-    if not sampled:
-        return []
-    kept = request.commit(sampled)
-    request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens - 1)
-    return kept
+def take_in(request, entry, tokens):
+    # An empty result is a chunk of a prompt. The last chunk may be in flight behind it,
+    # and lowering the counter would have the prompt's last token run, and sampled, twice.
+    if tokens:
+        commit(request, tokens)
+        newest = len(request.token_ids) - 1
+        request.num_computed_tokens = min(request.num_computed_tokens, newest)
 
 
-def take_in_wrong(request, sampled):
-    """Spares the chunk in flight, and no longer takes back all the rejected drafts."""
-    kept = request.commit(sampled)
-    request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens)
-    return kept
+def take_in_wrong(request, entry, tokens):
+    """Spares the chunk in flight, but does not take back all the rejected drafts."""
+    commit(request, tokens)
+    request.num_computed_tokens = min(request.num_computed_tokens, len(request.token_ids))

@@ -1,76 +1,18 @@
-"""Figures and checkers for chapter 3, and the parts of chapter 2 that it starts from."""
+"""Figures and checkers for chapter 3."""
 
 import copy
-from collections import deque
+from importlib import import_module
 from itertools import product
 
-import torch
-
-from support.ch02 import Sequence, guessing, half_right
-from support.example import PARAMS, PROMPTS, reference_tokens, toy_llm
+from support.ch01 import two_numbers
+from support.example import PARAMS, PROMPTS, reference_tokens, run_example, toy_model
 from support.exercises import exercise, expect
-from tinyengine import SamplingParams, trace
-from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput
-from tinyengine.runner.model_runner import ModelRunner
-from tinyengine.scheduler.request import Request, RequestUpdate
-from tinyengine.scheduler.scheduler import Scheduler
+from tinyengine import SamplingParams
+from tinyengine.observe import around
 from tinyengine.viz import picture
-from tinyengine.viz.style import INK, cell, colour, grid_axes, legend, subplots
+from tinyengine.viz.style import ALERT, INK, cell, colour, grid_axes, legend, subplots
 
 C = PROMPTS[2]
-
-
-class BaseScheduler(Scheduler):
-    """Chapter 2's messages, with all that touches the counter left to the reader."""
-
-    def add_request(self, request):
-        super().add_request(request)
-        self.running.append(self.waiting.pop())
-
-    def write_plan(self, shares, drafts=None):
-        """A plan for {request: share}. It also books the cache that the engine's runner needs."""
-        if not shares:
-            return SchedulerOutput([])
-        drafts = drafts or {}
-        for request in shares:
-            if not self.pool.grow(request, request.num_tokens + len(drafts.get(request, ()))):
-                raise ValueError("this scheduler cannot wait for memory: raise num_blocks")
-        return self._write_plan(shares, drafts, num_steps=1)
-
-    def update_from_output(self, plan, output):
-        """Give each entry's result to `take_in`, which returns the tokens that it committed."""
-        updates = []
-        for entry in plan.scheduled:
-            request = self.requests[entry.request_id]
-            kept = self.take_in(request, entry, output.sampled_token_ids[entry.request_id])
-            updates.append(RequestUpdate(entry.request_id, kept, [], request.finish_reason))
-            if request.finish_reason:
-                self.abort(entry.request_id)
-        return updates
-
-
-class BaseRunner(ModelRunner):
-    """Chapter 2's runner in one piece, with `sample` left to the reader."""
-
-    def reset(self):
-        self.seqs = {}
-
-    def execute(self, plan):
-        for request_id in plan.finished_ids:
-            del self.seqs[request_id]
-        self.seqs |= {new.request_id: Sequence(new.token_ids) for new in plan.new_requests}
-        return ModelRunnerOutput({entry.request_id: self.run(entry) for entry in plan.scheduled})
-
-    def run(self, entry):
-        seq, start = self.seqs[entry.request_id], entry.num_computed_tokens
-        seq.tokens += entry.new_token_ids
-        for store in (seq.cache.keys, seq.cache.values):
-            store |= {layer: tensor[:start] for layer, tensor in store.items()}
-        positions = start + torch.arange(entry.num_scheduled_tokens)
-        input_ids = torch.tensor(seq.tokens + entry.draft_token_ids)[positions]
-        hidden = self.model.embed(input_ids, positions)
-        logits = self.model.logits(self.model.run_layers(hidden, positions, seq.cache.attend))
-        return self.sample(entry, logits.argmax(dim=-1).tolist(), seq.tokens)
 
 
 def _span(step):
@@ -121,6 +63,7 @@ def _tape(ax, run, title, columns, rows):
     right = C + reference_tokens()[2]
     labels = [f"{kind} {index}" for kind, index in run.events]
     grid_axes(ax, columns, labels + [""] * (rows - len(labels)), "position in C")
+    ax.set_xlim(right=columns + 0.5)  # room for a counter that has run off the end
     ax.set_title(title)
     flying, landed, counters, faults = {}, set(), [], set()
     for y, (kind, index) in enumerate(run.events):
@@ -139,19 +82,21 @@ def _tape(ax, run, title, columns, rows):
             elif token != right[x]:
                 look = "alert"
                 faults.add("Wrong tokens are appended.")
-            cell(ax, x, y, text, look, colour("C"), size=7.5)
+            cell(ax, x, y, text, look, colour("C"), size=7)
         if request.status == "running":
             counters.append(request.num_computed_tokens)
             edge = min(counters[-1], columns) - 0.5
+            if counters[-1] > len(request.token_ids):
+                ax.text(edge + 0.2, y, counters[-1], va="center", size=8, color=ALERT)
             ax.plot([edge, edge], [y - 0.46, y + 0.46], color=INK, linewidth=3, clip_on=False)
     return " ".join([f"{title}: the counter reads {counters}.", *sorted(faults)]), bool(faults)
 
 
 @picture
-def tapes(runs):
+def tapes(runs, rows=None):
     """C's tokens after every call to the scheduler, for each {title: run of C alone}."""
-    rows = max(len(run.events) for run in runs.values())
-    width = 8.6 if len(runs) > 1 else 7
+    rows = rows or max(len(run.events) for run in runs.values())
+    width = 9.4 if len(runs) > 1 else 7
     figure, axes = subplots(width, 1.3 + 0.29 * rows, 1, len(runs), squeeze=False)
     panels = zip(axes[0], runs.items(), strict=True)
     drawn = [_tape(ax, run, title, len(C) + 3, rows) for ax, (title, run) in panels]
@@ -163,7 +108,7 @@ def tapes(runs):
 
 @picture
 def rollback(runs, step=1):
-    """A's tokens and counter around one step with drafts. `runs` is {label of the update: run}."""
+    """A's tokens and counter around one plan with drafts. `runs` is {label of the update: run}."""
     first = next(iter(runs.values())).steps[step]
     drafts = first.plan.scheduled[0].draft_token_ids
     rows = {
@@ -184,7 +129,7 @@ def rollback(runs, step=1):
         note = f"{len(tokens)} − {counter} = {len(tokens) - counter}".replace("-", "−")
         ax.text(10.3, y, f"backlog {note}", va="center", size=8.5)
         words.append(f"{label}, {counter} of {len(tokens)}")
-    ax.set_title(f"Step {step}, with drafts {drafts}: the bar is the counter")
+    ax.set_title(f"Plan {step}, with drafts {drafts}: the bar is the counter")
     legend(
         figure,
         light="run",
@@ -192,75 +137,112 @@ def rollback(runs, step=1):
         outline="not yet planned",
         alert="counted, never run",
     )
-    return figure, f"A's counter around a step with drafts: {'; '.join(words)}."
+    return figure, f"A's counter around a plan with drafts: {'; '.join(words)}."
 
 
-def _pipelined(llm, prompts, params, depth):
-    """Run the engine with `depth` plans in flight, and yield those plans before each lands."""
-    scheduler, in_flight = llm.engine.scheduler, deque()
-    for request_id, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
-        scheduler.add_request(Request(request_id, prompt, each))
-    while scheduler.requests:
-        while len(in_flight) < depth and (plan := scheduler.schedule()).scheduled:
-            in_flight.append(plan)
-        yield list(in_flight)
-        plan = in_flight.popleft()
-        scheduler.update_from_output(plan, llm.engine.runner.execute(plan))
+@picture
+def staircase(run, request_id=0):
+    """One request's inputs in each plan, with its drafts marked as accepted or not."""
+    name = run.names[request_id]
+    rows = [(s, e) for s in run.steps for e in s.plan.scheduled if e.request_id == request_id]
+    figure, ax = subplots(8.6, 1.3 + 0.34 * len(rows))
+    grid_axes(ax, 26, [str(index) for index in range(len(rows))], f"position in {name}", "plan")
+    ax.set_xticks(range(23))
+    gains = []
+    for y, (step, entry) in enumerate(rows):
+        tokens, start = (
+            step.after_schedule.requests[request_id].token_ids,
+            entry.num_computed_tokens,
+        )
+        sampled = step.output.sampled_token_ids[request_id]
+        for x, token in enumerate(tokens[start : start + entry.num_scheduled_tokens], start):
+            cell(ax, x, y, token, "light", colour(name), size=7.5)
+        for index, draft in enumerate(entry.draft_token_ids):
+            kind = "solid" if index < len(sampled) - 1 else "alert"
+            cell(ax, len(tokens) + index, y, draft, kind, colour(name), size=7.5)
+        gains.append(len(step.after_update.requests[request_id].token_ids) - len(tokens))
+        ax.text(23.2, y, f"gains {gains[-1]}", va="center", size=8.5)
+    title = f"What {name} puts through the model: {sum(gains)} new tokens in {len(rows)} plans"
+    ax.set_title(title)
+    legend(figure, light="token from its list", solid="draft, accepted", alert="draft, rejected")
+    return figure, f"{title}. Plan by plan, it gains {gains}."
+
+
+def _engine(depth, budget, num_right=None):
+    """The saved chapter's engine. Its drafts are `num_right` right tokens, then wrong ones."""
+    engine = import_module("mine.ch03").build_engine(
+        toy_model(),
+        max_plans_in_flight=depth,
+        max_num_batched_tokens=budget,
+        num_speculative_tokens=0 if num_right is None else 2,
+    )
+
+    def propose(request, limit):
+        to_come = reference_tokens()[request.request_id][len(request.output) :]
+        return (to_come[:num_right] + [99] * limit)[:limit]
+
+    engine.scheduler.propose = propose
+    return engine
 
 
 @exercise(
     hint="There are 8 chunks. When does the last enter the first stage, and then leave the last?"
 )
 def check_ticks(answer):
-    for got, depth, what in zip(answer, (1, 4), ("one plan", "four plans"), strict=True):
+    pair = two_numbers(answer, "(one plan in flight, four)")
+    for got, depth, what in zip(pair, (1, 4), ("one plan", "four plans"), strict=True):
         # The same eight chunks, of one token each.
-        with toy_llm(max_num_batched_tokens=1) as llm, trace.record(llm) as run:
-            list(_pipelined(llm, [C[:8]], [SamplingParams(max_tokens=1)], depth))
+        _, run = run_example(_engine(depth, 1), [C[:8]], SamplingParams(max_tokens=1))
         expect(got, _start_ticks(run, 4)[-1] + 4, f"The count with {what} in flight", reveal=False)
-    return f"The first token comes {answer[0] / answer[1]:.1f} times sooner, on the same hardware."
+    return f"The first token comes {pair[0] / pair[1]:.1f} times sooner, on the same hardware."
 
 
 @exercise(hint="A request may be in several of the plans, or in none. Where does its oldest start?")
 def check_num_landed(num_landed):
-    with toy_llm(scheduler=guessing(half_right), max_num_batched_tokens=3) as llm:
-        written = {}  # (request id, position) -> the token whose KV the runner has put there
-        for in_flight in _pipelined(llm, PROMPTS, PARAMS, depth=3):
-            for i, request in llm.engine.scheduler.requests.items():
-                wanted = sum(written.get((i, p)) == t for p, t in enumerate(request.token_ids))
-                entries = [e for plan in in_flight for e in plan.scheduled if e.request_id == i]
-                counter = request.num_computed_tokens
-                counts = [entry.num_scheduled_tokens for entry in entries]
-                what = f"With the counter at {counter} and shares {counts} in flight, your answer"
-                expect(num_landed(copy.deepcopy(request), copy.deepcopy(in_flight)), wanted, what)
-            for entry in in_flight[0].scheduled:
-                i, start = entry.request_id, entry.num_computed_tokens
-                tokens = llm.engine.scheduler.requests[i].token_ids + entry.draft_token_ids
-                written |= {
-                    (i, p): tokens[p] for p in range(start, start + entry.num_scheduled_tokens)
-                }
+    engine = _engine(depth=3, budget=3, num_right=1)
+    written = {}  # (request id, position) -> the token whose KV the runner has put there
+
+    def ask(execute, plan):
+        in_flight = [plan, *engine.queue]
+        for i, request in engine.scheduler.requests.items():
+            wanted = sum(written.get((i, p)) == t for p, t in enumerate(request.token_ids))
+            entries = [e for each in in_flight for e in each.scheduled if e.request_id == i]
+            counter, counts = request.num_computed_tokens, [e.num_scheduled_tokens for e in entries]
+            what = f"With the counter at {counter} and shares {counts} in flight, your count"
+            expect(num_landed(copy.deepcopy(request), copy.deepcopy(in_flight)), wanted, what)
+        sampled = execute(plan)
+        for entry in plan.scheduled:
+            for p, token in zip(entry.positions, engine.runner.batch.input_ids(entry), strict=True):
+                written[entry.request_id, p] = token
+        return sampled
+
+    with around(engine.runner, "execute", ask):
+        engine.generate(PROMPTS, PARAMS)
     return "At every moment, that is how many of the request's tokens the runner had really run."
+
+
+def _compare_take_in(take_in, depth, num_right):
+    engine = _engine(depth, 3, num_right)
+
+    def compare(ours, request, entry, tokens):
+        yours = copy.deepcopy(request)
+        when = (
+            f"At depth {depth}, a request has {len(yours.token_ids)} tokens and its counter at "
+            f"{yours.num_computed_tokens}. After the result {tokens},"
+        )
+        take_in(yours, copy.deepcopy(entry), list(tokens))
+        ours(request, entry, tokens)
+        expect(yours.token_ids, request.token_ids, f"{when} token_ids")
+        expect(yours.finish_reason, request.finish_reason, f"{when} finish_reason")
+        if not request.finish_reason:
+            expect(yours.num_computed_tokens, request.num_computed_tokens, f"{when} the counter")
+
+    with around(engine.scheduler, "take_in", compare):
+        engine.generate(PROMPTS, PARAMS)
 
 
 @exercise(hint="In the explorer, on the right, update 1 brings no token. What is in flight?")
 def check_take_in(take_in):
-    for depth, guess in product((1, 2), (half_right, lambda token_ids: [99, 99])):
-        llm = toy_llm(scheduler=guessing(guess), max_num_batched_tokens=3)
-        with llm, trace.record(llm) as run:
-            list(_pipelined(llm, PROMPTS, PARAMS, depth))
-        for step in run.steps:
-            for i, sampled in step.output.sampled_token_ids.items():
-                before, after = step.before_update.requests[i], step.after_update.requests[i]
-                request = Request(i, PROMPTS[i], PARAMS[i])
-                request.token_ids = list(before.token_ids)
-                request.num_computed_tokens = before.num_computed_tokens
-                kept = take_in(request, list(sampled))
-                expect(kept, after.token_ids[len(before.token_ids) :], "What it returns")
-                expect(request.token_ids, after.token_ids, "token_ids")
-                if after.status == "running":
-                    what = (
-                        f"At depth {depth}, a request has {len(before.token_ids)} tokens and its "
-                        f"counter at {before.num_computed_tokens}. After the result {sampled}, "
-                        "the counter"
-                    )
-                    expect(request.num_computed_tokens, after.num_computed_tokens, what)
-    return "It agrees with the engine's scheduler after every plan, with one in flight or two."
+    for depth, num_right in product((1, 2), (0, 1)):
+        _compare_take_in(take_in, depth, num_right)
+    return "It agrees with this chapter's scheduler after every plan, with one in flight or two."

@@ -1,8 +1,7 @@
 """Solutions for chapter 6. Each `_wrong` is a plausible mistake that its checker must catch."""
 
 import torch
-
-from tinyengine.runner.graphs import Recording
+from mine.ch06 import Recording
 
 step_times = (
     300 + 600 * 10 + 2,  # the device keeps up, so only the last kernel adds to the time

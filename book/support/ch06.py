@@ -2,59 +2,65 @@
 
 import timeit
 from collections import Counter
-from statistics import median
+from numbers import Real
 
 import torch
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
+from support.example import reference_tokens
 from support.exercises import Mismatch, exercise, expect
-from tinyengine.runner.graphs import Recording
 from tinyengine.viz import picture
 from tinyengine.viz.style import FAINT, GREY, INK, cell, colour, grid_axes, legend, look, subplots
 
-PRODUCTS = {"linear", "mm", "addmm", "matmul", "bmm"}
+PRODUCTS = {"linear", "mm", "addmm", "matmul", "__matmul__", "scaled_dot_product_attention"}
 HEAVY = "matrix products\nand attention"
 SMALL = "norms, sums, copies,\nindexing, new tensors"
 VIEWS = "views, which\ncompute nothing"
 
 
 @picture
-def profile(times):
-    """`times` holds the seconds that each call of the four timed methods took."""
-    rest = [whole - part for whole, part in zip(times["execute"], times["forward"], strict=True)]
+def time_bars(medians):
+    """`medians` holds the seconds of each timed method. Three of them lie one inside another."""
     parts = {
-        "schedule": times["schedule"],
-        "execute: the forward pass": times["forward"],
-        "execute: inputs, sampling, readback": rest,
-        "update": times["update_from_output"],
+        "schedule": medians["schedule"],
+        "execute: build the metadata": medians["metadata"],
+        "execute: the forward pass": medians["forward"] - medians["metadata"],
+        "execute: sample, and read back": medians["execute"] - medians["forward"],
+        "update_from_output": medians["update_from_output"],
     }
-    micros = [1e6 * median(calls) for calls in parts.values()]
-    figure, ax = subplots(7.2, 2.2)
-    bars = ax.barh(list(parts), micros, color=[GREY, INK, GREY, GREY], height=0.65)
+    micros = [1e6 * seconds for seconds in parts.values()]
+    figure, ax = subplots(7.2, 2.4)
+    bars = ax.barh(list(parts), micros, color=[GREY, GREY, INK, GREY, GREY], height=0.65)
     ax.bar_label(bars, [f"{t:.0f} µs ({t / sum(micros):.0%})" for t in micros], padding=4)
-    ax.set(title="One step of the toy, measured on a CPU", xlabel="microseconds (median)")
+    ax.set(title="One plan of the toy, measured on a CPU", xlabel="microseconds (median)")
     ax.set_xlim(0, 1.3 * max(micros))
     ax.tick_params(axis="y", length=0, labelcolor=INK)
     ax.invert_yaxis()
     return figure, (
-        "Bars of the measured time in one step: scheduling, the forward pass, the rest of the "
-        "runner's work, and the update."
+        "Bars of the measured time in one plan: scheduling, the metadata, the forward pass, "
+        "sampling and the update."
     )
 
 
+def _memory(values):
+    values = values if isinstance(values, tuple | list) else [values]
+    return {x.untyped_storage().data_ptr() for x in values if torch.is_tensor(x)}
+
+
 @picture
-def op_costs(ops):
-    """The ops of one step by kind, beside the time of one addition against its size."""
+def op_costs(entries):
+    """The ops of one plan by kind, beside the time of one addition against its size."""
     rows = dict.fromkeys([HEAVY, SMALL, VIEWS], 0)
-    for op in ops:
-        name = op.overloadpacket.__name__
-        rows[
-            HEAVY if name in PRODUCTS or "attention" in name else VIEWS if op.is_view else SMALL
-        ] += 1
+    for function, args, result in entries:
+        if made := _memory(result):  # else it only asked for a shape, or read a value
+            name = function.__name__
+            in_place = name.endswith("_") and not name.endswith("__")
+            is_view = made <= _memory(args) and not in_place
+            rows[HEAVY if name in PRODUCTS else VIEWS if is_view else SMALL] += 1
     figure, (left, right) = subplots(8.6, 2.7, 1, 2)
     bars = left.barh(list(rows), rows.values(), color=[INK, FAINT, FAINT], height=0.6)
     left.bar_label(bars, padding=3)
-    left.set(title=f"One step is {len(ops)} ops", xlabel="calls")
+    left.set(title=f"One token each: {sum(rows.values())} ops", xlabel="calls")
     left.tick_params(axis="y", length=0, labelcolor=INK)
     left.margins(x=0.12)
     left.invert_yaxis()
@@ -82,11 +88,12 @@ def op_costs(ops):
 def _lanes(ax, spans, title, limit):
     """`spans` holds (what, start, end), as the chapter's `timeline` returns them."""
     kinds = {"plan": "light", "launch": "outline", "wait": "hatched", "kernel": "solid"}
-    for what, start, end in spans:
-        style = look(kinds[what])
-        if what == "kernel":
+    for kind, fill in kinds.items():
+        style = look(fill)
+        if kind == "kernel":
             style |= {"edgecolor": "white", "linewidth": 0.3}
-        ax.broken_barh([(start, end - start)], (int(what == "kernel") - 0.36, 0.72), **style)
+        bars = [(start, end - start) for what, start, end in spans if what == kind]
+        ax.broken_barh(bars, (int(kind == "kernel") - 0.36, 0.72), **style)
     total = max(end for _, _, end in spans)
     busy = sum(end - start for what, start, end in spans if what == "kernel") / total
     summary = f"{total} µs, device busy {busy:.0%}"
@@ -111,9 +118,9 @@ def timelines(designs):
     return figure, alt.replace("µs", "microseconds")  # not a timing, so let the tests compare it
 
 
-def _by_name(run, step):
-    forward = run.steps[step].forwards[0]
-    held = run.steps[step].after_schedule.requests
+def _by_name(run, plan):
+    forward = run.steps[plan].forwards[0]
+    held = run.steps[plan].after_schedule.requests
     fields = (forward.input_ids, forward.positions, forward.seq_lens, forward.slot_mapping)
     return {
         run.names[request_id]: ([field[row] for field in fields], held[request_id].block_ids)
@@ -122,75 +129,119 @@ def _by_name(run, step):
 
 
 @picture
-def metadata_diff(run, steps):
-    """The inputs of some decode steps, each marked by how it differs from the step before."""
+def metadata_diff(run, plans):
+    """The inputs of some decode plans, each marked by how it differs from the plan before."""
     fields = ["input_ids", "positions", "seq_lens", "slot_mapping", "block_table"]
     figure, axes = subplots(8.6, 3.1, 1, 3, sharey=True)
     tally = Counter()
     for ax, name in zip(axes, "ABC", strict=True):
-        grid_axes(ax, len(steps), [*fields, "", "", ""], "step")
-        ax.set_xticks(range(len(steps)), steps)
+        grid_axes(ax, len(plans), [*fields, "", "", ""], "plan")
+        ax.set_xticks(range(len(plans)), plans)
         ax.set_title(f"Request {name}")
-        for x, step in enumerate(steps):
-            old, new = (sum(_by_name(run, at)[name], []) for at in (step - 1, step))
+        for x, plan in enumerate(plans):
+            old, new = (sum(_by_name(run, at)[name], []) for at in (plan - 1, plan))
             for y, value in enumerate(new):
                 change = value - old[y] if 0 < y < len(old) else None
                 kind = {0: "empty", 1: "light"}.get(change, "solid")
                 tally[kind] += 1
                 cell(ax, x, y, value, kind, colour(name))
-    legend(figure, empty="as in the step before", light="one more", solid="new")
+    legend(figure, empty="as in the plan before", light="one more", solid="new")
     return figure, (
-        f"The inputs of steps {steps[0]} to {steps[-1]}. Of {tally.total()} numbers, "
-        f"{tally['empty']} are unchanged, {tally['light']} are one more than in the step before, "
+        f"The inputs of plans {plans[0]} to {plans[-1]}. Of {tally.total()} numbers, "
+        f"{tally['empty']} are unchanged, {tally['light']} are one more than in the plan before, "
         f"and {tally['solid']} are new."
     )
 
 
 @picture
-def replays(run):
-    """How each step ran. A replay never calls `forward`, so the trace has no pass for it."""
+def wrong_tokens(outputs):
+    """Each request's tokens, marked from the first that is not transformers'."""
     figure, ax = subplots(8.6, 2.1)
-    grid_axes(ax, len(run.steps), list(run.names.values()), "step", "request")
-    tally = Counter()
-    for x, step in enumerate(run.steps):
-        eager = any(entry.num_scheduled_tokens > 1 for entry in step.plan.scheduled)
-        kind = "outline" if eager else "solid" if step.forwards else "light"
-        tally[kind] += 1
+    grid_axes(ax, max(map(len, outputs)), list("ABC"), "plan", "request")
+    words = []
+    for y, (name, got, wanted) in enumerate(zip("ABC", outputs, reference_tokens(), strict=True)):
+        pairs = enumerate(zip(got, wanted, strict=False))
+        first = next((n for n, (a, b) in pairs if a != b), len(got))
+        for x, token in enumerate(got):
+            kind = "light" if x < first else "alert" if x == first else "empty"
+            cell(ax, x, y, token, kind, colour(name))
+        words.append(f"{name} " + (f"goes wrong in plan {first}" if got != wanted else "is right"))
+    ax.set_title("Chapter 5's attention, replayed")
+    legend(figure, light="transformers' token", alert="the first wrong one", empty="after that")
+    return figure, f"The tokens of A, B and C by plan. {', '.join(words)}."
+
+
+def _how_each_ran(run):
+    """For each plan of a fresh engine: the shape of its table, and how the runner treats that."""
+    seen, found = set(), []
+    for step in run.steps:
+        table = step.forwards[0].block_table
+        shape = len(table), len(table[0])
+        if any(entry.num_scheduled_tokens > 1 for entry in step.plan.scheduled):
+            found.append((shape, "eager"))
+        else:
+            found.append((shape, "replayed" if shape in seen else "recorded"))
+            seen.add(shape)
+    return found
+
+
+@picture
+def replays(run):
+    kinds = {"eager": "outline", "recorded": "solid", "replayed": "light"}
+    figure, ax = subplots(8.6, 2.4)
+    grid_axes(ax, len(run.steps), [*run.names.values(), "table"], "plan")
+    found = _how_each_ran(run)
+    for x, (step, (shape, how)) in enumerate(zip(run.steps, found, strict=True)):
         for y, (request_id, name) in enumerate(run.names.items()):
             for token in step.output.sampled_token_ids.get(request_id, []):
-                cell(ax, x, y, token, kind, colour(name))
-    ax.set_title("The tokens, and how each step ran")
-    legend(figure, outline="eager", solid="recorded", light="replayed")
+                cell(ax, x, y, token, kinds[how], colour(name))
+        font = {"size": 8, "weight": "bold" if how == "recorded" else "normal"}
+        ax.text(x, len(run.names), "{}×{}".format(*shape), ha="center", va="center", **font)
+    ax.set_title("The tokens, and how each plan ran")
+    legend(figure, **{kind: how for how, kind in kinds.items()})
+    tally = Counter(how for _, how in found)
     return figure, (
-        f"The tokens of A, B and C by step. {tally['outline']} step is eager, {tally['solid']} are "
-        f"recorded and {tally['light']} are replayed."
+        f"The tokens of A, B and C by plan. {tally['eager']} plan is eager, {tally['recorded']} "
+        f"are recorded and {tally['replayed']} are replayed."
     )
 
 
 @picture
-def what_ran(checks):
-    """`checks` maps each check to None if it ran and passed, or else to why it was skipped.
-
-    That depends on the machine, so it is in the picture alone, which no test compares.
-    """
-    figure, ax = subplots(8.0, 0.45 + 0.32 * len(checks))
-    grid_axes(ax, 10, [""] * len(checks), "")
-    ax.set(title="On the machine that ran this notebook", xticks=[])
-    for y, (check, why_not) in enumerate(checks.items()):
-        ax.text(-0.5, y, check, va="center_baseline")
-        verdict = f"skipped: {why_not}" if why_not else "ran, and passed"
-        cell(ax, 6.7, y, verdict, "empty" if why_not else "solid", INK, width=3.2)
-    return figure, f"Whether each of these checks ran here or was skipped: {'; '.join(checks)}."
-
-
-def cuda_report(ran):
-    why_not = None if ran else "no CUDA device"
-    checks = ("A CUDA graph of one op", "The engine on CUDA graphs, against transformers")
-    return what_ran(dict.fromkeys(checks, why_not))
+def masked_keys(run, plan):
+    """The slots that one decode step reads for each request, and which of them are masked."""
+    found, size, names = _how_each_ran(run), run.block_size, list(run.names.values())
+    (num_rows, width), how = found[plan]
+    forward, widest = run.steps[plan].forwards[0], max(shape[1] for shape, _ in found)
+    figure, ax = subplots(8.6, 3.1)
+    labels = [label for name in names for label in ("", name)]
+    grid_axes(ax, widest * size, labels, "position (each cell shows its slot)")
+    ax.set_xticks(range(0, widest * size, size))
+    rows = zip(forward.request_ids, forward.block_table, forward.seq_lens, strict=True)
+    for request_id, blocks, length in rows:
+        name = run.names[request_id]
+        y = 2 * names.index(name) + 1
+        for x in range(width * size):
+            block = blocks[x // size]
+            if x % size == 0:
+                ax.text(x - 0.45, y - 0.6, f"block {block}", size=8, color=GREY)
+            kind = "light" if x < length - 1 else "solid" if x < length else "empty"
+            cell(ax, x, y, block * size + x % size, kind, colour(name), size=7.5)
+    title = (
+        f"Plan {plan}, {how}: a table of {num_rows} × {width}. "
+        f"{num_rows * width * size} keys are read, and {sum(forward.seq_lens)} are used"
+    )
+    ax.set_title(title)
+    legend(figure, light="attended to", solid="written now, and attended to", empty="masked")
+    return figure, f"The slots that attention reads. {title}."
 
 
 @exercise(hint="A kernel starts once it has been launched and the one before it has finished.")
 def check_step_times(answer):
+    is_pair = isinstance(answer, tuple | list) and len(answer) == 2
+    if is_pair and any(part is ... for part in answer):
+        raise NotImplementedError
+    if not is_pair or not all(isinstance(part, Real) for part in answer):
+        raise Mismatch("Give a pair of numbers of microseconds: (eager, with a graph)")
     eager, graph = answer
     plan, ops, launch, kernel = 300, 600, 10, 2
     if eager == plan + ops * launch:
@@ -209,6 +260,8 @@ def check_graphed(graphed):
         return (x * x).cumsum(0)
 
     fast = graphed(function)
+    if not callable(fast):
+        raise Mismatch("graphed(function) should return a function, from a tensor to a tensor")
     values = [[1, 2, 3], [4, 5, 6], [7, 8], [9, 1, 2], [3, 4], [[5], [6]], [5, 6, 7]]
     inputs, results = [torch.tensor(value) for value in values], []
     wanted = [(x * x).cumsum(0).tolist() for x in inputs]
@@ -225,10 +278,14 @@ def check_graphed(graphed):
 
 @exercise(hint="Which numbers pass through Python? A tensor can be indexed by other tensors.")
 def check_next_slots(next_slots):
+    from mine.ch06 import Recording  # here, so that a broken cell cannot stop this chapter opening
+
     tables = [[1, 2, 7], [3, 11, 12], [4, 5, 6]]
     table, positions = torch.tensor([[1, 2, 0], [3, 0, 0], [4, 5, 0]]), torch.tensor([5, 1, 4])
     with Recording() as recording:
         slots = next_slots(table, positions)
+    if not torch.is_tensor(slots) or slots.shape != positions.shape:
+        raise Mismatch("Return a tensor of shape [R]: one slot for each row")
     for _ in range(6):
         now = positions.tolist()
         wanted = [blocks[p // 4] * 4 + p % 4 for blocks, p in zip(tables, now, strict=True)]

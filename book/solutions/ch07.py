@@ -9,35 +9,26 @@ by_hand = (
 by_hand_wrong = ([7, 6, 3], 12, 15)
 
 
-def longest_window(requests, num_free):
-    def blocks_missing(steps):
-        return sum(
-            max(0, -(-(computed + min(steps, left)) // 4) - held)
-            for computed, left, held in requests
-        )
-
-    steps = min(16, max(left for _, left, _ in requests))
-    while blocks_missing(steps) > num_free:
-        steps -= 1
-    return steps
+def ends_on_pair(window, tokens, pairs):
+    matches = (window.input_ids[:, None] == pairs[..., 0]) & (tokens[:, None] == pairs[..., 1])
+    return matches.any(dim=1)  # [R, P] -> [R]
 
 
-def longest_window_wrong(requests, num_free):
-    """Reserves for steps that a request will never run."""
-    steps = min(16, max(left for _, left, _ in requests))
-    while sum(-(-(computed + steps) // 4) - held for computed, _, held in requests) > num_free:
-        steps -= 1
-    return steps
+def ends_on_pair_wrong(window, tokens, pairs):
+    """Takes the first token from one pair, and the second from another."""
+    first = (window.input_ids[:, None] == pairs[..., 0]).any(dim=1)
+    return first & (tokens[:, None] == pairs[..., 1]).any(dim=1)
 
 
 def ends_now(window, tokens):
     stopped = (tokens[:, None] == window.stop_token_ids).any(dim=1)
     # positions + 1 is the new token's position. The length, with that token, is one more.
-    # With the bug, step 12 ran C's position 20, for which it has no block.
-    return stopped | (window.metadata.positions + 2 >= window.max_lens)
+    # With the bug, C stays active in step 11, and so step 12 runs its position 20.
+    # A stays active in step 16 too, but the window closes before it can write.
+    return stopped | (window.positions + 2 >= window.max_lens)
 
 
 def ends_now_wrong(window, tokens):
     """Corrects twice, and ends a token early."""
     stopped = (tokens[:, None] == window.stop_token_ids).any(dim=1)
-    return stopped | (window.metadata.seq_lens + 2 >= window.max_lens)
+    return stopped | (window.seq_lens + 2 >= window.max_lens)

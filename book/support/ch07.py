@@ -1,15 +1,41 @@
 """Figures and checkers for chapter 7."""
 
+import time
+from numbers import Integral
+from statistics import median
+from types import SimpleNamespace
+
 import torch
 
-from support.example import run_example, toy_llm
+from support.example import PARAMS, PROMPTS
 from support.exercises import Mismatch, exercise, expect
-from tinyengine import SamplingParams
-from tinyengine.attention.metadata import build_metadata
-from tinyengine.runner.batch import RequestState
-from tinyengine.runner.mega_step import build_window
 from tinyengine.viz import picture
 from tinyengine.viz.style import GREY, INK, cell, colour, grid_axes, legend, subplots
+
+
+def print_host_share(engine):
+    """Time the decode plans of a full batch on chapter 6's engine, inside the graph and outside."""
+    inside, outside = [], []
+
+    class TimedGraph(engine.runner.graph_class):
+        def run(self):
+            start = time.perf_counter()
+            super().run()
+            inside.append(time.perf_counter() - start)
+
+    engine.runner.graph_class = TimedGraph
+    batch_size = engine.scheduler.config.max_num_seqs
+    for _ in range(3):
+        for _ in range(batch_size):
+            engine.scheduler.add_request(PROMPTS[0], PARAMS[0])
+        engine.step()  # the prompts
+        while engine.scheduler.requests:
+            start = time.perf_counter()
+            engine.step()
+            outside.append(time.perf_counter() - start - inside[-1])
+    print(f"Measured on this CPU, for a plan of {batch_size} requests:")
+    print(f"The step itself: {median(inside) * 1e6:7,.0f} µs")
+    print(f"The round trip:  {median(outside) * 1e6:7,.0f} µs")
 
 
 @picture
@@ -50,7 +76,8 @@ def news(run):
     """What each one-step plan after the first told the runner, besides "one token further"."""
     steps, names = run.steps[1:], list(run.names.values())
     figure, ax = subplots(8.6, 2.35)
-    _step_axes(ax, len(steps), names, "step")
+    grid_axes(ax, len(steps), names, "plan")
+    ax.set_xticks(range(len(steps)), range(1, len(steps) + 1))
     rows = blocks = 0
     for x, step in enumerate(steps):
         for entry in step.plan.scheduled:
@@ -58,7 +85,7 @@ def news(run):
             ended = step.after_update.requests[entry.request_id].status != "running"
             lines = [f"block\n{block}" for block in entry.new_block_ids]
             kind = "solid" if lines else "light"
-            cell(ax, x, names.index(name), "".join(lines) or "+1", kind, colour(name), size=7)
+            cell(ax, x, names.index(name), "".join(lines) or "+1", kind, colour(name), size=8)
             if ended:
                 end = {"size": 8, "weight": "bold", "va": "center"}
                 ax.text(x + 0.55, names.index(name), "ends", **end)
@@ -67,14 +94,9 @@ def news(run):
     ax.set_title(f"What {len(steps)} plans had to say")
     legend(figure, light="one token further", solid="one token further, and a new block")
     return figure, (
-        f"A grid of requests by steps. Of {rows} entries in {len(steps)} plans, {blocks} bring a "
+        f"A grid of requests by plans. Of {rows} entries in {len(steps)} plans, {blocks} bring a "
         "new block. The rest only move a request one token further, until it ends."
     )
-
-
-def _step_axes(ax, num_steps, rows, xlabel):
-    grid_axes(ax, num_steps, rows, xlabel)
-    ax.set_xticks(range(num_steps), range(1, num_steps + 1))
 
 
 @picture
@@ -137,63 +159,75 @@ def settle(run):
     return figure, f"Each request's counter before, as planned and in truth: {', '.join(words)}."
 
 
-@picture
-def readback(run, graph_mode):
-    """The window's `tokens`. Only the title depends on the machine."""
-    forwards, names = run.steps[1].forwards, list(run.names.values())
-    figure, ax = subplots(8.6, 2.1)
-    _step_axes(ax, len(forwards), names, "step of the window")
-    for x, forward in enumerate(forwards):
-        for request_id, token in zip(forward.request_ids, forward.sampled, strict=True):
-            name = run.names[request_id]
-            text, kind = (-1, "empty") if token is None else (token, "light")
-            cell(ax, x, names.index(name), text, kind, colour(name))
-    if graph_mode == "cuda":
-        ax.set_title(f"window.tokens, from a CUDA graph on {torch.cuda.get_device_name()}")
-    else:
-        ax.set_title("window.tokens, from a Recording on a CPU (no CUDA graph ran here)")
-    legend(figure, light="a token", empty="NO_TOKEN: the row had ended")
-    return figure, "The window's tokens, by request and step, with -1 after a row has ended."
-
-
 @exercise(hint="Ten more tokens take ten steps, at positions 10 to 19. The last token is not run.")
 def check_by_hand(answer):
+    is_triple = isinstance(answer, tuple | list) and len(answer) == 3
+    if is_triple and any(part is ... for part in answer):
+        raise NotImplementedError
+    kinds = (tuple | list, Integral, Integral)
+    if not is_triple or not all(map(isinstance, answer, kinds)):
+        raise Mismatch("Give a list of blocks and two whole numbers, such as ([1, 2], 3, 4)")
     new_blocks, last_slot, counter = answer
     table, start, left = [5, 2, 9, 7, 6, 3], 10, 10
     last = start + left - 1
-    expect(new_blocks, table[3 : last // 4 + 1], "The list of new blocks", reveal=False)
-    slot = build_metadata([last], [1], [table], 4).slot_mapping[0]
-    expect(last_slot, slot, "The last slot", reveal=False)
+    if list(new_blocks) != table[3 : last // 4 + 1]:
+        raise Mismatch(f"The new blocks are not {list(new_blocks)}")
+    expect(last_slot, table[last // 4] * 4 + last % 4, "The last slot", reveal=False)
     expect(counter, start + 4, "The counter", reveal=False)
     return "The plan had advanced the counter to 20, so six steps are taken back."
 
 
-@exercise(hint="Count down from the longest useful window. A request runs min(steps, left) steps.")
-def check_longest_window(longest_window):
-    cases = [(blocks, (17, 17, 12)) for blocks in (19, 16, 15, 12, 9, 7, 6)] + [(19, (5, 3, 8))]
-    for num_blocks, limits in cases:
-        with toy_llm(mega_step_size=16, num_blocks=num_blocks) as llm:
-            _, run = run_example(llm, params=[SamplingParams(max_tokens=n) for n in limits])
-        before = run.steps[1].before_schedule
-        requests = [
-            (request.num_computed_tokens, limit - 1, len(request.block_ids))
-            for request, limit in zip(before.requests.values(), limits, strict=True)
-        ]
-        free = len(before.free_blocks)
-        call = f"longest_window({requests}, {free})"
-        expect(longest_window(requests, free), run.steps[1].plan.num_steps, call)
-    return "The real scheduler chose the same length every time."
+def _expect_mask(result, num_rows):
+    if not torch.is_tensor(result) or result.dtype != torch.bool or result.shape != (num_rows,):
+        raise Mismatch("Return a tensor of booleans of shape [R]: one for each row")
 
 
-@exercise(hint="C's last allowed token has position 20. What is `positions` when it is sampled?")
+def _window(positions, input_ids, max_len):
+    """A window before its first step, whose rows all have the stop token 44."""
+    from mine import ch05, ch06, ch07  # here, so that a broken cell cannot stop the chapter opening
+
+    table = torch.arange(1, 1 + 6 * len(positions)).view(-1, 6)
+    metadata = ch05.build_metadata([range(p, p + 1) for p in positions], table, 4)
+    inputs = ch06.DecodeInputs(**vars(metadata), input_ids=torch.tensor(input_ids))
+    request = SimpleNamespace(params=PARAMS[1], max_len=max_len)
+    return ch07.build_window(inputs, [request] * len(positions), 16)
+
+
+@exercise(hint="The token before the new one is this step's input. Both must match the same pair.")
+def check_ends_on_pair(ends_on_pair):
+    from mine.ch06 import Recording
+
+    pairs = [[[5, 6], [7, 8]], [[9, 9], [6, 5]], [[1, 2], [3, 4]]]
+    history = [[5, 5, 1], [8, 6, 4], [7, 9, 3], [8, 9, 2], [5, 6, 1], [6, 5, 2], [5, 9, 2]]
+    window, tokens = _window([6, 3, 9], history[0], 21), torch.tensor(history[1])
+    with Recording() as recording:
+        ended = ends_on_pair(window, tokens, torch.tensor(pairs))
+    _expect_mask(ended, len(pairs))
+    for step in range(len(history) - 1):
+        before, new = history[step : step + 2]
+        if step:
+            window.tokens[step - 1] = tokens
+            window.step.add_(1)
+            window.input_ids.copy_(tokens)
+            tokens.copy_(torch.tensor(new))
+            recording.replay()
+        for row, got in enumerate(ended.tolist()):
+            if got != ([before[row], new[row]] in pairs[row]):
+                raise Mismatch(
+                    f"In {'a replay' if step else 'the recorded step'}, a row with the pairs "
+                    f"{pairs[row]} runs {before[row]} and samples {new[row]}. It should "
+                    f"{'go on' if got else 'end'}"
+                )
+    return "To use it in the engine, commit() would need the same rule."
+
+
+@exercise(hint="C's last allowed token has position 20. What is positions when it is sampled?")
 def check_ends_now(ends_now):
-    params = SamplingParams(stop_token_ids=[44])
     for position, token in ((9, 87), (9, 44), (18, 189), (19, 149)):
-        request = RequestState(0, 0, [1] * (position + 1), params, max_len=21, input_ids=[1])
-        metadata = build_metadata([position], [1], [[4, 5, 6, 15, 16]], 4)
-        got = bool(ends_now(build_window([request], metadata, 16, 200), torch.tensor([token]))[0])
-        length = len([*request.token_ids, token])
-        if got != (token == 44 or length == request.max_len):
+        ended = ends_now(_window([position], [1], 21), torch.tensor([token]))
+        _expect_mask(ended, 1)
+        got, length = bool(ended), position + 2
+        if got != (token == 44 or length == 21):
             raise Mismatch(
                 f"A row with stop token 44 and max_lens 21 runs position {position} and samples "
                 f"{token}, which makes {length} tokens. It should {'go on' if got else 'end'}"

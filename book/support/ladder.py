@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from support.example import real_model, toy_model
 from tinyengine import SamplingParams
 from tinyengine.observe import around
-from tinyengine.viz.style import INK, colour, picture, subplots
+from tinyengine.viz.style import GREY, INK, colour, picture, subplots
 
 WINDOWS = (1, 2, 4, 8, 16)
 
@@ -43,12 +43,12 @@ def time_windows(
     """Decoding speed of the reader's engine, on the toy or SmolLM2. The best of several rounds."""
     model = model or (real_model() if real else toy_model("float32"))
     batch_size = batch_size or (4 if real else 32)
-    # 16 tokens of prompt and at most 32 steps: every window size sees tables of the same shape.
-    num_steps, num_rounds = (16, 2) if real else (32, 10)
-    prompts = [[10 + (row + n) % 180 for n in range(16)] for row in range(batch_size)]
+    windows, num_steps, num_rounds = (WINDOWS[::2], 16, 4) if real else (WINDOWS, 32, 10)
+    prompts = [[10 + (row + n) % 180 for n in range(4)] for row in range(batch_size)]
     params = SamplingParams(max_tokens=1 + num_steps)
-    options = {"block_size": 16, "num_blocks": 4 * batch_size, "max_num_seqs": batch_size}
-    engine = build_engine(model, max_num_batched_tokens=16 * batch_size, **options)
+    # Each request fits in one block, so that every window size attends to as many keys.
+    options = {"block_size": 4 + num_steps, "num_blocks": batch_size, "max_num_seqs": batch_size}
+    engine = build_engine(model, max_num_batched_tokens=4 * batch_size, **options)
 
     def run(window: int) -> tuple[float, float]:
         """Seconds for each step: in all, and on the device."""
@@ -70,8 +70,8 @@ def time_windows(
             return (time.perf_counter() - start) / num_steps, sum(on_device) / num_steps
 
     # The first round also records the graphs, so it is never the best.
-    rounds = [{window: run(window) for window in WINDOWS} for _ in range(num_rounds)]
-    best = {window: min(times[window] for times in rounds) for window in WINDOWS}
+    rounds = [{window: run(window) for window in windows} for _ in range(num_rounds)]
+    best = {window: min(times[window] for times in rounds) for window in windows}
     total, device = best[1]
     measured = {window: batch_size / times[0] for window, times in best.items()}
     return Ladder("SmolLM2" if real else "The toy", batch_size, total - device, device, measured)
@@ -79,14 +79,24 @@ def time_windows(
 
 @picture
 def draw_ladders(*ladders: Ladder) -> tuple[Figure, str]:
-    figure, axes = subplots(8.6, 3.0, 1, len(ladders), squeeze=False)
+    figure, axes = subplots(8.6, 3.3, 1, len(ladders), squeeze=False)
     for ax, ladder in zip(axes[0], ladders, strict=True):
-        labels = [str(window) for window in ladder.measured]
-        ax.bar(labels, list(ladder.measured.values()), color=colour("A"), label="measured")
+        labels, speeds = list(map(str, ladder.measured)), list(ladder.measured.values())
         predicted = [ladder.predicted(window) for window in ladder.measured]
-        ax.plot(labels, predicted, "o-", color=INK, label="predicted")
-        ax.set(title=f"{ladder.name}, {ladder.batch_size} requests", xlabel="steps in a window")
-        ax.set_ylabel("tokens a second")
+        ax.bar(labels, speeds, 0.7, color=colour("A"), label="measured")
+        ax.plot(
+            labels, predicted, "o-", color=INK, mfc="white", label="predicted from windows of 1"
+        )
+        top = max(*speeds, *predicted)
+        for label, speed in zip(labels, speeds, strict=True):
+            font = {"color": "white", "weight": "bold", "size": 9}
+            ax.text(label, 0.05 * top, f"{speed / speeds[0]:.2f}×", ha="center", **font)
+        share = ladder.host / (ladder.host + ladder.device)
+        ax.set_title(f"{ladder.name}, {ladder.batch_size} requests, on a CPU", pad=20)
+        note = f"With windows of 1, the host takes {share:.0%} of the time"
+        ax.text(0, 1.04, note, transform=ax.transAxes, color=GREY)
+        ax.set(xlabel="steps in a window", ylabel="tokens a second", ylim=(0, 1.08 * top))
+        ax.yaxis.set_major_formatter("{x:,g}")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     names = " and ".join(ladder.name for ladder in ladders)
     return figure, f"{names}: tokens a second for windows of 1 to 16, measured and predicted."

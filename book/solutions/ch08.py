@@ -1,8 +1,7 @@
 """Solutions for chapter 8. Each `_wrong` is a plausible mistake that its checker must catch."""
 
 import torch
-
-from tinyengine.protocol import SCRATCH_BLOCK
+from mine.ch04 import SCRATCH_BLOCK
 
 first_victim = (
     2,  # B runs position 3 in step 1, and that fills its block
@@ -24,19 +23,19 @@ def smallest_test_wrong(block_size):
     return [block_size - 1], 3
 
 
-def quick_delta(metadata, active):
-    metadata.positions.add_(active)
-    metadata.seq_lens.add_(active)
-    positions, size = metadata.positions, metadata.block_size
-    blocks = metadata.block_table.gather(1, (positions // size)[:, None])[:, 0]
-    slots = blocks * size + positions % size  # & and | do this only for a power of two
-    metadata.slot_mapping.copy_(torch.where(active, slots, SCRATCH_BLOCK * size))
+def quick_delta(window, block_size):
+    positions = window.positions.add_(window.active)
+    window.seq_lens.add_(window.active)
+    blocks = window.block_table.gather(1, (positions // block_size)[:, None])[:, 0]
+    # & and | give the same only when the block size is a power of two.
+    slots = blocks * block_size + positions % block_size
+    scratch = SCRATCH_BLOCK * block_size
+    window.slot_mapping.copy_(torch.where(window.active, slots, scratch))
 
 
-def quick_delta_wrong(metadata, active):
+def quick_delta_wrong(window, block_size):
     """Mends the offset, and still joins it to the block with an or."""
-    metadata.positions.add_(active)
-    metadata.seq_lens.add_(active)
-    positions, size = metadata.positions, metadata.block_size
-    blocks = metadata.block_table.gather(1, (positions // size)[:, None])[:, 0]
-    metadata.slot_mapping.copy_(((blocks * size) | (positions % size)) * active)
+    positions = window.positions.add_(window.active)
+    window.seq_lens.add_(window.active)
+    blocks = window.block_table.gather(1, (positions // block_size)[:, None])[:, 0]
+    window.slot_mapping.copy_(((blocks * block_size) | (positions % block_size)) * window.active)

@@ -2,72 +2,69 @@
 
 import functools
 import itertools
-from unittest.mock import patch
 
-import torch
 from matplotlib.ticker import FuncFormatter, NullLocator
+from mine import ch07
+from mine.ch01 import SamplingParams, output_hash
+from mine.ch04 import SCRATCH_BLOCK
+from mine.ch06 import Graph
 
 from support.example import (
     PARAMS,
     PROMPTS,
-    TOY_OPTIONS,
-    _reference,
+    real_tokenizer,
+    reference_logits,
     reference_tokens,
     run_example,
     silence,
     toy_folder,
-    toy_llm,
+    toy_model,
 )
 from support.exercises import Mismatch, exercise, expect
-from tinyengine import LLM, SamplingParams, output_hash
-from tinyengine.attention.metadata import advance_metadata
 from tinyengine.models.toy import save_toy_model
-from tinyengine.protocol import SCRATCH_BLOCK
 from tinyengine.reference import Reference
-from tinyengine.verify import NEAR_TIE, first_difference
+from tinyengine.startup.builder import open_model
 from tinyengine.viz import picture
 from tinyengine.viz.style import ALERT, GREY, INK, cell, colour, grid_axes, legend, subplots
 
 
 @functools.cache
-def _dull_folder():
+def _dull():
     with silence():
-        return save_toy_model(toy_folder() / "dull", weight_std=0.02)
+        folder = save_toy_model(toy_folder() / "dull", weight_std=0.02)
+        return open_model(folder, "cpu", "float64", "torch"), Reference(folder, "float64")
 
 
-def dull_llm(**options):
+def dull_model():
     """The toy model again, with weights as small as transformers' own initialisation."""
-    with silence():
-        return LLM(_dull_folder(), **TOY_OPTIONS | options)
+    return _dull()[0]
 
 
-@functools.cache
-def _judge(model):
-    if model != "dull":
-        return _reference({"real": True, "toy": False}[model])
-    with silence():
-        return Reference(_dull_folder(), "float64")
+def judge(model, prompt, output):
+    """[len(output), vocab] transformers' logits for each output, given the ones before it."""
+    token_ids = [*prompt, *output[:-1]]
+    if model is dull_model():
+        logits = _dull()[1].logits(token_ids)
+    else:
+        logits = reference_logits(token_ids, real=model is not toy_model())
+    return logits[len(prompt) - 1 :]
 
 
-def reference_logits(model, prompt, output):
-    """[len(output), vocab] transformers' logits for each output, given the ones before it.
-
-    `model` is "real", "toy" or "dull".
-    """
-    with silence():
-        return _judge(model).logits([*prompt, *output[:-1]])[len(prompt) - 1 :]
+class _Eager(Graph):
+    def run(self):
+        self.step(self.inputs)
 
 
-def _add_one(metadata, active):
-    for tensor in (metadata.positions, metadata.seq_lens, metadata.slot_mapping):
-        tensor.add_(active)
+def _add_one(window, block_size):
+    for tensor in (window.positions, window.seq_lens, window.slot_mapping):
+        tensor.add_(window.active)
 
 
-def _run_with(delta, prompts=PROMPTS, params=PARAMS, **options):
-    with toy_llm(mega_step_size=16, num_blocks=64, **options) as llm:
-        llm.engine.runner.kv_cache.zero_()
-        with patch("tinyengine.runner.mega_step.advance_metadata", delta):
-            return run_example(llm, prompts, params)
+def _run_with(delta, prompts=PROMPTS, params=PARAMS, block_size=4):
+    engine = ch07.build_engine(toy_model(), block_size=block_size, num_blocks=64)
+    engine.runner.graph_class = _Eager
+    engine.runner.apply_delta = lambda window: delta(window, block_size)
+    return run_example(engine, prompts, params)
 
 
 def _last_writers(run):
@@ -83,18 +80,17 @@ def _last_writers(run):
 
 
 @picture
-def divergence(outputs, expected, tokenizer, count=12):
+def divergence(outputs, expected, firsts, count=12):
     figure, ax = subplots(8.6, 2.7)
     names = "AB"
     rows = [f"{name}, {who}" for name in names for who in ("transformers", "ours")]
     grid_axes(ax, count, rows, "index in the output, which is also the step of the window")
-    firsts = list(map(first_difference, outputs, expected))
     for row, (name, first) in enumerate(zip(names, firsts, strict=True)):
         for x in range(count):
             ours = "light" if x < first else "alert" if x == first else "empty"
             for y, tokens, kind in ((0, expected, "light"), (1, outputs, ours)):
-                word = tokenizer.decode(tokens[row][x]).strip()
-                cell(ax, x, 2 * row + y, word, kind, colour(name), size=7.5)
+                word = real_tokenizer().decode(tokens[row][x]).strip()
+                cell(ax, x, 2 * row + y, word, kind, colour(name), size=8)
     ax.set_title("Only the first difference is evidence")
     legend(figure, light="transformers' token", alert="first difference", empty="follows from it")
     return figure, (
@@ -104,8 +100,8 @@ def divergence(outputs, expected, tokenizer, count=12):
 
 
 @picture
-def crossed_wires(run, tokenizer, span=8):
-    """The start of each block after a run: whose token attention expects, and whose it finds."""
+def crossed_wires(run, right_tokens, span=6):
+    """The start of each block after a run: the token that belongs in a slot, and the one there."""
     step, size, writers = run.steps[1], run.block_size, _last_writers(run)
     tokens = {run.names[i]: r.token_ids for i, r in step.after_update.requests.items()}
     blocks = sorted(
@@ -115,20 +111,20 @@ def crossed_wires(run, tokenizer, span=8):
     )
     figure, axes = subplots(8.6, 3.1, 1, 2, sharey=True)
     rows = [f"block {block} ({name}'s)" for block, name, _ in blocks]
-    for ax, title in zip(axes, ("What attention expects", "What is there"), strict=True):
+    for ax, title in zip(axes, ("What should be there", "What is there"), strict=True):
         grid_axes(ax, span, rows, f"offset in the block (the first {span} of {size})")
         ax.set_title(title)
-    words = []
+    sources, words = (dict(zip("AB", right_tokens, strict=True)), tokens), []
     for y, (block, name, start) in enumerate(blocks):
         for x in range(span):
             due, found = (name, start + x), writers.get(block * size + x)
-            for ax, token in zip(axes, (due, found), strict=True):
+            for ax, token, source in zip(axes, (due, found), sources, strict=True):
                 if token is None:
                     cell(ax, x, y, kind="hatched")
                     continue
-                word = tokenizer.decode(tokens[token[0]][token[1]]).strip()
+                word = real_tokenizer().decode(source[token[0]][token[1]]).strip()
                 kind = "light" if token == due else "solid"
-                cell(ax, x, y, f"{token[0]}{token[1]}\n{word}", kind, colour(token[0]), size=6.5)
+                cell(ax, x, y, f"{token[0]}{token[1]}\n{word}", kind, colour(token[0]), size=8)
         holds = f"holds {found[0]}'s tokens" if found else "was never written"
         words.append(f"Block {block}, {name}'s, {holds}")
     legend(figure, light="in its place", solid="in another's place", hatched="never written")
@@ -141,7 +137,7 @@ def matrix(results):
     bugs, tests = (list(dict.fromkeys(keys)) for keys in zip(*results, strict=True))
     figure, axes = subplots(8.6, 2.7, 1, 2, sharey=True)
     words = []
-    for index, (ax, title) in enumerate(zip(axes, ("Compare tokens", "Audit slots"), strict=True)):
+    for index, (ax, title) in enumerate(zip(axes, ("Compare tokens", "Audit"), strict=True)):
         grid_axes(ax, len(tests), bugs, "test input", "" if index else "delta")
         ax.set_xticks(range(len(tests)), tests)
         ax.set_title(title)
@@ -154,36 +150,37 @@ def matrix(results):
 
 
 @picture
-def logprob_errors(errors):
+def errors(by_delta):
     figure, ax = subplots(6.8, 3.0)
     for (label, values), ink, line in zip(
-        errors.items(), (GREY, ALERT), ("o-", "s--"), strict=True
+        by_delta.items(), (GREY, ALERT), ("o-", "s--"), strict=True
     ):
-        ax.semilogy([max(value, 1e-12) for value in values], line, color=ink, label=label, ms=4)
+        steps = range(1, len(values) + 1)
+        ax.semilogy(steps, values.clamp(min=1e-12), line, color=ink, label=label, ms=4)
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0e}"))
     ax.yaxis.set_minor_locator(NullLocator())
-    ax.set(xlabel="index in the output", ylabel="error in the log-probability")
-    ax.set(title="The same tokens, from different numbers", xticks=range(0, len(values), 2))
+    ax.set(xlabel="step of the window", ylabel="largest error in a logit")
+    ax.set(title="The same tokens, from different numbers", xticks=steps)
     ax.legend()
     return figure, (
-        "Error against transformers for each token, on a log scale. With stuck positions it leaps "
-        "by orders of magnitude at output 2. With the engine's delta it stays at rounding level."
+        "Error against transformers at each step, on a log scale. With stuck positions it leaps "
+        "by orders of magnitude at step 2. With your own delta it stays at rounding level."
     )
 
 
 @picture
-def margins(logits, gaps):
-    """Each token's lead over the runner-up, against the near-tie bounds. `gaps` are the bug's."""
+def leads(logits, garbled, firsts, bounds):
+    """Each token's lead over the runner-up, and the bug's gaps, against the near-tie bounds."""
     figure, ax = subplots(7.6, 3.5)
     for name, rows, marker in zip("AB", logits, "os", strict=True):
         best, second = rows.topk(2).values.T
         lead = (best - second) / rows.abs().amax(dim=1)
         ax.semilogy(lead, marker, color=colour(name), label=f"{name}: lead of the best token", ms=5)
-    at = [index for index, _ in gaps]
-    shares = [gap / rows[i].abs().max() for rows, (i, gap) in zip(logits, gaps, strict=True)]
-    ax.semilogy(at, shares, "X", color=ALERT, ms=9, label="how far our wrong tokens trail")
-    for name in ("bfloat16", "float16", "float32"):
-        bound = NEAR_TIE[getattr(torch, name)]
+    wrong = [(rows[n], out[n]) for rows, out, n in zip(logits, garbled, firsts, strict=True)]
+    shares = [(row.max() - row[token]) / row.abs().max() for row, token in wrong]
+    ax.semilogy(firsts, shares, "X", color=ALERT, ms=9, label="how far our wrong tokens trail")
+    for dtype, bound in bounds.items():
+        name = str(dtype).removeprefix("torch.")
         ax.axhline(bound, color=GREY, linestyle="--", linewidth=0.9)
         ax.text(16.5, bound * 1.15, f"{name} bound", color=GREY, size=8.5)
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
@@ -201,22 +198,23 @@ def margins(logits, gaps):
     )
 
 
-QUEUE_LIMITS = (5, 41, 12, 20, 7, 30)
-QUEUE_PROMPTS = [[10 * index + offset for offset in range(1, 5)] for index in range(6)]
-QUEUE_PARAMS = [SamplingParams(max_tokens=limit) for limit in QUEUE_LIMITS]
+QUEUE = (
+    [[10 * index + offset for offset in range(1, 5)] for index in range(6)],
+    [SamplingParams(max_tokens=limit) for limit in (5, 41, 12, 20, 7, 30)],
+)
 
 
 @picture
 def trade_off(runs, window, host_cost):
-    """`runs` maps window lengths to runs. Time is modelled: 1 a pass, and `host_cost` a plan."""
+    """`runs` maps window lengths to runs. Time is modelled: 1 a step, and `host_cost` a plan."""
     figure, _ = subplots(8.6, 5.0)
     figure.clear()
     axes = figure.subplot_mosaic("ggg;abc", height_ratios=(1.15, 1))
-    passes = {size: sum(len(step.forwards) for step in run.steps) for size, run in runs.items()}
+    steps = {size: sum(len(step.forwards) for step in run.steps) for size, run in runs.items()}
     run, ax = runs[window], axes["g"]
     names = list(run.names.values())
-    grid_axes(ax, max(passes.values()), names, "forward pass (a line marks each new plan)")
-    ax.set_xticks(range(0, max(passes.values()), 10))
+    grid_axes(ax, max(steps.values()), names, "step (a line marks each new plan)")
+    ax.set_xticks(range(0, max(steps.values()), 10))
     x = 0
     for step in run.steps:
         ax.axvline(x - 0.5, color=INK, linewidth=0.7)
@@ -232,11 +230,11 @@ def trade_off(runs, window, host_cost):
         for size, run in runs.items()
     }
     waits = {size: _last_start(run, host_cost) for size, run in runs.items()}
-    times = {size: passes[size] + host_cost * len(run.steps) for size, run in runs.items()}
+    times = {size: steps[size] + host_cost * len(run.steps) for size, run in runs.items()}
     for key, title, unit, values in (
         ("a", "Waste", "tokens thrown away", wasted),
-        ("b", "F's first token (modelled)", "time, in passes", waits),
-        ("c", "All done (modelled)", "time, in passes", times),
+        ("b", "F's first token (modelled)", "time, in steps", waits),
+        ("c", "All done (modelled)", "time, in steps", times),
     ):
         bars = axes[key].bar(
             list(map(str, values)),
@@ -250,7 +248,7 @@ def trade_off(runs, window, host_cost):
         r.token_ids[r.num_prompt_tokens :] for r in run.steps[-1].after_update.requests.values()
     ]
     title = (
-        f"Windows of {window}: {len(run.steps)} plans, {passes[window]} passes, "
+        f"Windows of {window}: {len(run.steps)} plans, {steps[window]} steps, "
         f"hash {output_hash(outputs)}"
     )
     ax.set_title(title)
@@ -271,10 +269,17 @@ def _last_start(run, host_cost):
     return time
 
 
+def _active_slots(run):
+    forwards = [forward for step in run.steps for forward in step.forwards if forward.active]
+    return [list(itertools.compress(f.slot_mapping, f.active)) for f in forwards]
+
+
 @exercise(hint="Whose position 4, 8 or 12 comes first? The prompts hold blocks 1 to 6, in order.")
 def check_first_victim(answer):
+    if not isinstance(answer, tuple | list) or len(answer) != 3:
+        raise Mismatch('Give (step, slot, (request, position)), such as (1, 10, ("A", 5))')
     step, slot, victim = answer
-    (_, bad), (_, good) = _run_with(_add_one), _run_with(advance_metadata)
+    (_, bad), (_, good) = _run_with(_add_one), _run_with(ch07.advance)
     pairs = zip(bad.steps[1].forwards, good.steps[1].forwards, strict=True)
     number, stray = next(
         (number, ours)
@@ -284,22 +289,31 @@ def check_first_victim(answer):
     )
     expect(step, number, "The step", reveal=False)
     expect(slot, stray, "The slot", reveal=False)
+    if victim is not ... and not (isinstance(victim, tuple | list) and len(victim) == 2):
+        raise Mismatch('Give the victim as (request, position), such as ("A", 5)')
     expect(victim, _last_writers(good)[stray], "The victim", reveal=False)
     return "B does the damage, and C, which has done nothing wrong, loses its first token."
 
 
 @exercise(hint="A window writes from the prompt's length on. Neighbouring blocks hide the bug.")
 def check_smallest_test(smallest_test):
+    if not callable(smallest_test):
+        raise Mismatch("Give a function of the block size")
     for block_size in (4, 16, 5):
-        lengths, max_tokens = smallest_test(block_size)
         call = f"smallest_test({block_size})"
-        prompts = [[10 * (i + 1) + j for j in range(n)] for i, n in enumerate(lengths)]
+        match smallest_test(block_size):
+            case [[*lengths], int(max_tokens)] if lengths and all(
+                isinstance(n, int) and 0 < n <= 64 for n in (*lengths, max_tokens)
+            ):
+                prompts = [[(10 * i + j) % 200 for j in range(n)] for i, n in enumerate(lengths)]
+            case _:
+                raise Mismatch(f"{call} should return a pair like ([6, 3], 17), of numbers 1 to 64")
         params = SamplingParams(max_tokens=max_tokens)
         runs = [
             _run_with(delta, prompts, params, block_size=block_size)[1]
-            for delta in (_add_one, advance_metadata)
+            for delta in (_add_one, ch07.advance)
         ]
-        if _last_writers(runs[0]) == _last_writers(runs[1]):
+        if _active_slots(runs[0]) == _active_slots(runs[1]):
             raise Mismatch(f"With {call}, add_one writes every token to the right slot")
         if len(lengths) > 2 or max_tokens > 3:
             raise Mismatch(f"{call} exposes the bug, but fewer requests or tokens would do")
@@ -308,6 +322,8 @@ def check_smallest_test(smallest_test):
 
 @exercise(hint="Write 3 * block_size and block_size - 1 in binary, for sizes 4 and 6.")
 def check_quick_delta(quick_delta):
+    if not callable(quick_delta):
+        raise Mismatch("Give a function of the window and the block size")
     for block_size in (4, 16, 6, 3):
         outputs, run = _run_with(quick_delta, block_size=block_size)
         expect(outputs, reference_tokens(), f"With block_size={block_size}, outputs")

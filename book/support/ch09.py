@@ -1,23 +1,31 @@
-"""Figures and checkers for chapter 9, and a way to run its kernels where there is no Triton."""
+"""Figures and checkers for chapter 9, and stand-ins for Triton, CUDA and FlashInfer's kernels."""
 
+import importlib
 import inspect
 import itertools
 import os
 import subprocess
 import sys
-import tempfile
+from collections import Counter
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import metadata
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
+from mine.ch06 import Recording
 from torch.torch_version import TorchVersion
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from support.ch06 import what_ran
-from support.example import reference_tokens, run_example, toy_llm
+from support.example import reference_tokens, silence
 from support.exercises import Mismatch, exercise, expect
+from support.scores import READBACKS
 from tinyengine.viz import picture
-from tinyengine.viz.style import GREY, INK, cell, colour, grid_axes, legend, subplots
+from tinyengine.viz.style import ALERT, GREY, INK, cell, colour, grid_axes, legend, subplots
 
 BOOK = Path(__file__).resolve().parents[1]
 
@@ -36,6 +44,13 @@ class Pointer:
         if ((offsets < 0) | (offsets >= len(self.memory)))[mask].any():
             raise IndexError(f"the kernel reaches outside {self.name}")
         return offsets, mask
+
+
+class Block(np.ndarray):
+    """What a load gives."""
+
+    def to(self, dtype):
+        return self.astype(dtype)
 
 
 class StandIn:
@@ -58,7 +73,7 @@ class StandIn:
     def load(self, pointer, mask=True, other=0):
         offsets, mask = pointer.select(mask)
         self.loads.append((pointer.name, offsets, mask))
-        return np.where(mask, pointer.memory[np.where(mask, offsets, 0)], other)[()]
+        return np.where(mask, pointer.memory[np.where(mask, offsets, 0)], other).view(Block)
 
     def store(self, pointer, value, mask=True):
         offsets, mask = pointer.select(mask)
@@ -100,6 +115,65 @@ if NO_TRITON:
     triton, tl = SimpleNamespace(jit=StandInKernel), StandIn
 
 
+def lend_triton_if_missing():
+    """Make `import triton` give the stand-in, where the real one cannot be used."""
+    if not NO_TRITON:
+        return
+    # PyTorch and transformers look for Triton as they load, and must not find ours.
+    importlib.import_module("torch._dynamo")
+    reference_tokens()
+    module = module_from_spec(ModuleSpec("triton", None))
+    module.jit, module.language = triton.jit, tl
+    sys.modules.update({"triton": module, "triton.language": tl})
+
+
+class _Undo(TorchDispatchMode):
+    """On leaving, puts back every tensor that was written in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.saved = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        for argument, value in zip(op._schema.arguments, args, strict=False):
+            if argument.alias_info and argument.alias_info.is_write:
+                self.saved.append((value, value.clone()))
+        return op(*args, **(kwargs or {}))
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for tensor, before in reversed(self.saved):
+            tensor.copy_(before)
+
+
+class _Capture(Recording):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in READBACKS:
+            raise RuntimeError(f"{function.__name__} is a readback, which a capture does not allow")
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@contextmanager
+def simulated_cuda():
+    """`torch.cuda`'s graphs, on a CPU. Streams do nothing. Yields counts of what was called."""
+    counts = Counter()
+
+    class Graph:
+        def replay(self):
+            counts["replays"] += 1
+            self.capture.replay()
+
+    @contextmanager
+    def capture(graph, stream=None):
+        counts["captures"] += 1
+        with _Undo(), _Capture() as graph.capture:
+            yield
+
+    streams = {"Stream": Mock(), "current_stream": Mock(), "stream": nullcontext}
+    with patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture, **streams):
+        yield counts
+
+
 def dense_attention(query, keys, values):
     """query [heads, dim] over keys and values [K, kv_heads, dim], with no paging and no tiles."""
     k, v = (x.repeat_interleave(len(query) // x.shape[1], dim=1) for x in (keys, values))
@@ -122,8 +196,96 @@ def paged_case(tables, lengths):
     return query, caches[0], caches[1], torch.stack(wanted)
 
 
+FLASHINFER = "0.7.8"  # `_Compiled` knows the order of this version's arguments
+
+
+def _why_no_flashinfer():
+    try:
+        version = metadata.version("flashinfer-python")
+    except metadata.PackageNotFoundError:
+        return "FlashInfer is not installed"
+    return None if version == FLASHINFER else f"needs FlashInfer {FLASHINFER}"
+
+
+class _Compiled:
+    """FlashInfer's compiled fa2 module, as read from its source, for one token a request."""
+
+    def __init__(self, *options):
+        pass
+
+    def plan(self, *args):
+        lengths, disable_split_kv = args[5].tolist(), args[17]
+        # A split plan launches chunks of 128 keys or more, and only as many as it then needed.
+        return [None if disable_split_kv else -(-n // 128) * 128 for n in lengths]
+
+    def paged_run(self, workspace, int_workspace, reaches, query, keys, values, *args):
+        _, indptr, indices, last_page_len, out = args[:5]
+        for row, reach in enumerate(reaches):
+            pages = indices[indptr[row] : indptr[row + 1]]
+            length = (len(pages) - 1) * keys.shape[1] + last_page_len[row]
+            k, v = (x[pages].flatten(0, 1)[:length][:reach].float() for x in (keys, values))
+            out[row] = dense_attention(query[row].float(), k, v)
+
+
+@contextmanager
+def _flashinfer_on_a_cpu():
+    with silence():
+        flashinfer = importlib.import_module("flashinfer")
+    empty = torch.empty
+    with ExitStack() as stack:
+        card = {"get_batch_prefill_module": _Compiled, "get_compute_capability": lambda _: (8, 0)}
+        for replacement in (
+            patch.multiple(flashinfer.decode, **card),
+            patch.multiple(flashinfer.prefill, **card),
+            patch.multiple(torch.cuda, device=nullcontext, Event=Mock(), current_stream=Mock()),
+            patch("torch.empty", lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs)),
+        ):
+            stack.enter_context(replacement)
+        yield flashinfer
+
+
+def long_request():
+    """A float16 query, a cache of 10 blocks of 16, and attention at any length from block 1."""
+    random = {"generator": torch.Generator().manual_seed(0)}
+    query = torch.randn(1, 4, 64, **random).half()
+    cache = tuple(torch.randn(2, 10, 16, 2, 64, **random).half())
+
+    def right_at(length):
+        k, v = (x[1:].flatten(0, 1)[:length].float() for x in cache)
+        return dense_attention(query[0].float(), k, v)
+
+    return query, cache, right_at
+
+
+@picture
+def try_flashinfer(window_errors):
+    """Whether it ran depends on the machine, so that is in the pixels, which no test compares."""
+    figure, ax = subplots(7.2, 3.0)
+    if why_not := _why_no_flashinfer():
+        ax.axis("off")
+        ax.text(0.5, 0.5, f"Skipped: {why_not}.\nThe text above says how to get it.", ha="center")
+    else:
+        with _flashinfer_on_a_cpu() as flashinfer:
+            split, whole = (window_errors(flashinfer, split_kv) for split_kv in (True, False))
+        for name, errors, last_right in (("split", split, 128), ("unsplit", whole, max(whole))):
+            right = [length for length, error in errors.items() if error < 1e-3]
+            wanted = [length for length in errors if length <= last_right]
+            expect(right, wanted, f"The lengths at which the {name} plan is right")
+        ax.plot(list(split), list(split.values()), "s--", color=ALERT, label="split-KV", ms=6)
+        ax.plot(list(whole), list(whole.values()), "o-", color=GREY, label="unsplit", ms=3)
+        ax.set(xlabel="keys in the cache", ylabel="largest error", xticks=list(whole))
+        ax.set_title("Planned once, at 120 keys (real wrappers, simulated kernels)")
+        ax.legend()
+    return figure, (
+        "With FlashInfer installed, its simulated error from 120 to 135 keys: the split plan is "
+        "wrong from 129 on, and the unsplit one never is. Without it, a note that it was skipped."
+    )
+
+
 # Triton's interpreter is on or off for a whole process, so these two scripts get their own.
 COMPILE = """
+import triton
+from mine.ch09 import decode_kernel
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -133,76 +295,50 @@ source = ASTSource(decode_kernel, dict(zip(decode_kernel.arg_names, types)), con
 assert triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["cubin"]
 """
 LAUNCH = """
-from support import ch09
+import torch
+from support import PARAMS, PROMPTS, assert_reference, toy_folder
+from mine.ch09 import build_engine
+from tinyengine.startup.builder import open_model
 
-ch09.check_kernels(decode_kernel, "cuda", "cuda")
+model = open_model(toy_folder(), "cuda", "float32", "torch")
+with torch.device("cuda"):
+    outputs = build_engine(model, use_kernel=True, use_cuda_graphs=True).generate(PROMPTS, PARAMS)
+assert_reference(outputs)
 """
 
 
-def run_apart(kernel, script):
-    """Run `script` in a new Python, after the source of the reader's kernel."""
-    source = f"import triton\nimport triton.language as tl\n\n{inspect.getsource(kernel.fn)}"
+def _run_apart(script):
     env = os.environ | {"TRITON_INTERPRET": "0"}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOK), env.get("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "kernel.py"
-        file.write_text(f"{source}\n{script}", encoding="utf-8")
-        done = subprocess.run([sys.executable, file], env=env, capture_output=True, text=True)
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=BOOK, env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
 
 
-def check_kernels(kernel, device, graph_mode):
-    """The reader's kernel against dense attention, and the engine's against transformers."""
-    tables, lengths = [[1, 2, 8], [3, 7, 0], [4, 5, 6]], [9, 6, 12]
-    *inputs, wanted = paged_case(tables, lengths)
-    inputs = [x.to(device) for x in (*inputs, torch.tensor(tables))]
-    out, lengths = torch.empty_like(inputs[0]), torch.tensor(lengths, device=device)
-    kernel[3, 4](out, *inputs, 3, lengths, HEADS=4, KV_HEADS=2, DIM=16, BLOCK=4)
-    torch.testing.assert_close(out.cpu(), wanted)
-    options = {"dtype": "float32", "attention_backend": "triton", "mega_step_size": 16}
-    with toy_llm(device=device, graph_mode=graph_mode, **options) as llm:
-        expect(run_example(llm)[0], reference_tokens(), "outputs")
-
-
-def run_what_we_can(kernel):
-    """Make each check that this machine allows, and raise if one fails."""
+@picture
+def run_what_we_can():
+    """Compile and launch where this machine can, and list those beside what the cells above ran."""
     no_gpu = NO_TRITON or (None if torch.cuda.is_available() else "no CUDA device")
     if not NO_TRITON:
-        check_kernels(kernel, "cpu", "replay")
-        run_apart(kernel, COMPILE)
+        _run_apart(COMPILE)
     if not no_gpu:
-        run_apart(kernel, LAUNCH)
-    return what_ran(
-        {
-            "Your kernel, in Triton's own interpreter": NO_TRITON,
-            "The engine's kernels, interpreted and replayed": NO_TRITON,
-            "Your kernel, compiled for an A100 but not launched": NO_TRITON,
-            "Your kernel, on a GPU": no_gpu,
-            "The engine's kernels in a CUDA graph, on a GPU": no_gpu,
-        }
-    )
-
-
-@picture
-def stale_tokens(outputs):
-    figure, ax = subplots(8.6, 3.0)
-    rows = [label for name in "ABC" for label in (f"{name} should be", f"{name} replayed")]
-    grid_axes(ax, 17, rows, "output token")
-    firsts = []
-    for index, pair in enumerate(zip(reference_tokens(), outputs, strict=True)):
-        wanted, got = pair
-        firsts.append(next(x for x, (a, b) in enumerate(zip(*pair, strict=False)) if a != b))
-        for x, token in enumerate(wanted):
-            cell(ax, x, 2 * index, token, "light", colour("ABC"[index]))
-        for x, token in enumerate(got):
-            kind = "light" if x < firsts[-1] else "alert"
-            cell(ax, x, 2 * index + 1, token, kind, colour("ABC"[index]))
-    ax.set_title("The exact back end, replayed")
-    legend(figure, light="transformers' tokens", alert="from the first difference on")
-    return figure, (
-        f"The replayed tokens of A, B and C under the right ones. They first differ at {firsts}."
-    )
+        _run_apart(LAUNCH)
+    interpreter = "the NumPy stand-in" if NO_TRITON else "Triton's interpreter"
+    checks = {  # the name for the alt text: what the picture says, and why it was skipped
+        "your kernel on the CPU": (f"Above: your kernel, on the CPU, in {interpreter}", None),
+        "a simulated capture": ("Above: your CudaGraph, on the CPU, with simulated CUDA", None),
+        "FlashInfer": ("Above: FlashInfer's wrappers, simulated kernels", _why_no_flashinfer()),
+        "compiling for an A100": ("Your kernel, compiled for an A100 but not launched", NO_TRITON),
+        "your engine on a GPU": ("Your engine, kernel and CUDA graph, on a GPU", no_gpu),
+    }
+    figure, ax = subplots(8.6, 2.1)
+    grid_axes(ax, 10, [""] * len(checks), "")
+    ax.set(title="On the machine that ran this notebook", xticks=[])
+    for y, (check, why_not) in enumerate(checks.values()):
+        ax.text(-0.5, y, check, va="center_baseline")
+        verdict = f"skipped: {why_not}" if why_not else "ran"
+        cell(ax, 6.4, y, verdict, "empty" if why_not else "solid", INK, width=3.6)
+    return figure, f"Whether each of these ran here or was skipped: {'; '.join(checks)}."
 
 
 @picture
@@ -230,31 +366,30 @@ def running_weights(scores, tile):
 
 
 @picture
-def program_reads(kernel, run, step, name, head):
+def program_reads(kernel, run, step, request, head):
     """Run one program of the reader's kernel on a traced step's metadata, and draw its loads."""
-    forward = [forward for plan in run.steps[1:] for forward in plan.forwards][step - 1]
+    forward, name = run.steps[1].forwards[step - 1], request
     names = [run.names[request_id] for request_id in forward.request_ids]
     figure, axes = subplots(8.6, 4.0, 2, 1)
     loaded, masked = [], []
-    if name in names:
-        *inputs, _ = paged_case(forward.block_table, forward.seq_lens)
-        table, lengths = torch.tensor(forward.block_table), torch.tensor(forward.seq_lens)
-        arguments = (torch.empty_like(inputs[0]), *inputs, table, table.shape[1], lengths)
-        sizes = {"HEADS": 4, "KV_HEADS": 2, "DIM": 16, "BLOCK": 4}
-        program = (names.index(name), head)
-        for tensor, offsets, mask in run_program(kernel.fn, program, *arguments, **sizes):
-            if tensor == "keys":  # each row of 16 is one (slot, KV head)
-                for offset, on in zip(offsets[:, 0], mask[:, 0], strict=True):
-                    (loaded if on else masked).append(divmod(int(offset) // 16, 2))
+    *inputs, _ = paged_case(forward.block_table, forward.seq_lens)
+    table, lengths = torch.tensor(forward.block_table), torch.tensor(forward.seq_lens)
+    arguments = (torch.empty_like(inputs[0]), *inputs, table, table.shape[1], lengths)
+    sizes = {"HEADS": 4, "KV_HEADS": 2, "DIM": 16, "BLOCK": 4}
+    program = (names.index(name), head)
+    for tensor, offsets, mask in run_program(kernel.fn, program, *arguments, **sizes):
+        if tensor == "keys":  # each row of 16 is one (slot, KV head)
+            for offset, on in zip(offsets[:, 0], mask[:, 0], strict=True):
+                (loaded if on else masked).append(divmod(int(offset) // 16, 2))
     owners = {
         blocks[position // 4] * 4 + position % 4: owner
         for owner, blocks, length in zip(names, forward.block_table, forward.seq_lens, strict=True)
         for position in range(length)
     }
     for kv_head, ax in enumerate(axes):
-        grid_axes(ax, 13, list("0123"), "block" if kv_head else "", f"KV head {kv_head}\noffset")
+        grid_axes(ax, 17, list("0123"), "block" if kv_head else "", f"KV head {kv_head}\noffset")
         ax.tick_params(labelcolor=INK)
-        for slot in range(13 * 4):
+        for slot in range(17 * 4):
             owner, place = owners.get(slot, ""), (slot, kv_head)
             if place in loaded:
                 cell(ax, *divmod(slot, 4), f"{name}{loaded.index(place)}", "solid", colour(name))
@@ -264,7 +399,7 @@ def program_reads(kernel, run, step, name, head):
                 cell(ax, *divmod(slot, 4), kind="hatched" if place in masked else "empty")
     blocks = list(dict.fromkeys(slot // 4 for slot, _ in loaded))
     title = f"Step {step}: the program for {name}, query head {head}, reads {len(loaded)} keys"
-    title = f"{title} from blocks {blocks}" if loaded else f"Step {step}: {name} has ended"
+    title = f"{title} from blocks {blocks}"
     axes[0].set_title(title)
     legend(figure, solid="loaded, by position", hatched="masked", light="written, and not read")
     return figure, f"The key cache by block, offset and KV head. {title}."
@@ -272,6 +407,8 @@ def program_reads(kernel, run, step, name, head):
 
 @exercise(hint="Position to block, block to slot, query head to KV head; then count in numbers.")
 def check_key_offset(answer):
+    if not isinstance(answer, int | torch.Tensor):
+        raise Mismatch("Give one integer: the count of numbers that come before the key")
     addresses = torch.arange(20 * 4 * 2 * 16).view(20, 4, 2, 16)
     wanted = addresses[[4, 5, 6, 15, 16]].flatten(0, 1).repeat_interleave(2, dim=1)[13, 2, 0]
     expect(answer, wanted, "The offset", reveal=False)
@@ -280,6 +417,8 @@ def check_key_offset(answer):
 
 @exercise(hint="A part's share of the softmax is its total, over the sum of all the totals.")
 def check_merge(merge):
+    if not callable(merge):
+        raise Mismatch("Give a function of outs and log_totals")
     random = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float64}
     for sizes, shift in (([4, 4], 0), ([8, 4, 1], 0), ([4, 4, 2], 1000)):
         scores = 3 * torch.randn(sum(sizes), **random) + shift
@@ -287,8 +426,9 @@ def check_merge(merge):
         parts = list(zip(scores.split(sizes), values.split(sizes), strict=True))
         outs = torch.stack([s.softmax(0) @ v for s, v in parts])
         got = merge(outs, torch.stack([s.logsumexp(0) for s, _ in parts]))
-        expect(list(got.shape), [16], "The result's shape")
-        if not torch.allclose(got, scores.softmax(0) @ values):
+        if not torch.is_tensor(got) or got.shape != (16,):
+            raise Mismatch("Return a tensor of the shape [dim], which is [16] here")
+        if not torch.allclose(got.double(), scores.softmax(0) @ values):
             raise Mismatch(
                 f"For parts of {sizes} keys with scores near {shift}, the result is not attention "
                 "over all the keys"
@@ -298,6 +438,8 @@ def check_merge(merge):
 
 @exercise(hint="A masked key is all zeros. What is its score, and what is its weight?")
 def check_one_block(kernel):
+    if not hasattr(kernel, "fn"):
+        raise Mismatch("Give a kernel: a function under @triton.jit")
     random = {"generator": torch.Generator().manual_seed(0)}
     for score, length in itertools.product((0, -200), (4, 3, 1)):
         query, out = torch.ones(16), torch.zeros(16)

@@ -1,15 +1,12 @@
-"""Figures and test helpers for chapter 10."""
+"""Figures, test helpers and checkers for chapter 14."""
 
-from tinyengine.config import EngineConfig
-from tinyengine.scheduler.scheduler import Scheduler
+from mine import ch08
+from mine.ch01 import SamplingParams
+from mine.ch05 import BlockPool
+
+from support.exercises import Mismatch, exercise, expect
 from tinyengine.viz import picture
 from tinyengine.viz.style import ALERT, GREY, INK, cell, colour, grid_axes, legend, subplots
-
-
-def create_scheduler(cls=Scheduler, **options):
-    """A scheduler with no model behind it: blocks of four, prefix caching on, no windows."""
-    defaults = {"block_size": 4, "enable_prefix_caching": True, "mega_step_size": 1}
-    return cls(EngineConfig(**defaults | options), num_blocks=64)
 
 
 def run_test(test, cls):
@@ -22,6 +19,15 @@ def run_test(test, cls):
         print(f"PASSED {test.__name__}[{cls.__name__}]")
 
 
+def first_plans(run):
+    """The number of the first plan in which each request ran, by its name."""
+    firsts = {}
+    for number, step in enumerate(run.steps):
+        for entry in step.plan.scheduled:
+            firsts.setdefault(run.names[entry.request_id], number)
+    return dict(sorted(firsts.items()))
+
+
 @picture
 def route():
     """The classes that a request meets in vLLM 0.35.0, drawn from its source."""
@@ -31,6 +37,7 @@ def route():
         "Worker\n(tensors)": ["Worker", "GPUModelRunner", "model, Sampler"],
     }
     known = {"EngineCore", "Scheduler", "KVCacheManager", "GPUModelRunner", "model, Sampler"}
+    known.add("OutputProcessor")
     messages = [
         ("EngineCoreRequest", "EngineCoreOutputs", "over ZeroMQ"),
         ("SchedulerOutput", "ModelRunnerOutput", "through an Executor"),
@@ -64,79 +71,24 @@ def route():
 
 
 @picture
-def three_loops(passes=8, pass_time=2):
-    """A model: a plan takes the host one tick, and a pass takes the device `pass_time`."""
-    steps = range(passes)
-    in_a_row = [1 + pass_time * i for i in steps]
-    designs = {  # when each plan starts, and when each pass does
-        "one at a time": (
-            [(1 + pass_time) * i for i in steps],
-            [1 + (1 + pass_time) * i for i in steps],
-        ),
-        "async": ([0, *in_a_row[:-1]], in_a_row),
-        "window": ([0], in_a_row),
-    }
-    figure, ax = subplots(8.6, 3.1)
-    rows = [f"{name}: {side}" for name in designs for side in ("host", "device")]
-    grid_axes(ax, (1 + pass_time) * passes, rows, "tick")
-    for row, (plans, starts) in enumerate(designs.values()):
-        for number, tick in enumerate(plans):
-            cell(ax, tick, 2 * row, number, "outline")
-        for tick in range(starts[-1]):
-            if not any(start <= tick < start + pass_time for start in starts):
-                cell(ax, tick, 2 * row + 1, kind="hatched")
-        for tick in starts:
-            cell(ax, tick, 2 * row + 1, "A", "solid", colour("A"), width=pass_time)
-        if row:
-            ax.axhline(2 * row - 0.5, color=GREY, linewidth=0.6)
-    ax.set_title(
-        f"Three ways to decode {passes} tokens (modelled: a plan 1 tick, a pass {pass_time})"
-    )
-    legend(figure, outline="the host writes this plan", solid="a pass", hatched="the device waits")
-    words = [
-        f"{name}, {starts[-1] + pass_time} ticks and a plan count of {len(plans)}"
-        for name, (plans, starts) in designs.items()
-    ]
-    return figure, f"Modelled host and device timelines for {passes} tokens: {'; '.join(words)}."
-
-
-@picture
-def inheritance(first, second):
-    """What one recorded request wrote, and what the next took from the prefix cache."""
-    written = {position for step in first.steps for f in step.forwards for position in f.positions}
-    (before,) = first.steps[-1].after_update.requests.values()
-    (after,) = second.steps[0].after_schedule.requests.values()
-    start = second.steps[0].plan.scheduled[0].num_computed_tokens
-    figure, ax = subplots(7.2, 2.2)
-    grid_axes(ax, len(after.token_ids), ["A, first turn", "A, second turn"], "position")
-    for x, token in enumerate(before.token_ids):
-        cell(ax, x, 0, token, "solid" if x in written else "outline", colour("A"))
-    for x, token in enumerate(after.token_ids):
-        kind = "solid" if x >= start else "light" if x in written else "alert"
-        cell(ax, x, 1, token, kind, colour("A"))
-    for edge in range(first.block_size, len(after.token_ids), first.block_size):
-        ax.axvline(edge - 0.5, color=INK, linestyle=":")
-    ax.set_title("With the patch (dotted lines are block edges)")
-    legend(figure, solid="computed", outline="only sampled", light="cached", alert="never written")
-    return figure, (
-        f"The first turn has {len(before.token_ids)} tokens and writes keys for {len(written)}. "
-        f"The second takes {start} from the cache, and {start - len(written)} was never written."
-    )
-
-
-@picture
-def sweep(test, classes, size=12):
-    """Run `test(cls, prompt_len, max_tokens)` at every pair of lengths from 1 to `size`."""
-    figure, axes = subplots(8.6, 3.9, 1, len(classes))
+def sweep(test, classes, size=8):
+    """Run `test(cls, interval=..., lifetime=...)` at every pair of values from 1 to `size`."""
+    figure, axes = subplots(8.6, 3.3, 1, len(classes))
     lengths, words = range(1, size + 1), []
     for ax, cls in zip(axes, classes, strict=True):
-        grid_axes(ax, size, [str(n) for n in lengths], "tokens generated", "prompt length")
+        grid_axes(
+            ax,
+            size,
+            [str(n) for n in lengths],
+            "plans that a short request runs in",
+            "plans between arrivals",
+        )
         ax.set_xticks(range(size), lengths)
         failures = 0
-        for y, prompt_len in enumerate(lengths):
-            for x, max_tokens in enumerate(lengths):
+        for y, interval in enumerate(lengths):
+            for x, lifetime in enumerate(lengths):
                 try:
-                    test(cls, prompt_len, max_tokens)
+                    test(cls, interval=interval, lifetime=lifetime)
                 except AssertionError:
                     failures += 1
                     cell(ax, x, y, "×", "alert")
@@ -145,4 +97,141 @@ def sweep(test, classes, size=12):
         words.append(f"{cls.__name__} fails {failures} of {size * size}")
         ax.set_title(words[-1], color=ALERT if failures else INK)
     legend(figure, light="passed", alert="failed")
-    return figure, f"Test results by prompt length and tokens generated: {'; '.join(words)}."
+    return figure, f"Test results by the short requests' interval and lifetime: {'; '.join(words)}."
+
+
+# Each job of a plan: the reader's name for it, and its lines in vLLM 0.35.0's scheduler.py.
+JOBS = {
+    "share_budget": "845 to 854",
+    "pool.grow": "920 to 924",
+    "preempt": "936 to 1001",
+    "admit": "1521 to 1657",
+    "schedule": "1935 to 1938",
+    "commit": "3032 to 3044",
+}
+
+
+def _jobs(step):
+    """{(job, request id): what happened} for one traced plan."""
+    done = {}
+    entries = {entry.request_id: entry for entry in step.plan.scheduled}
+    for i, before in step.before_schedule.requests.items():
+        after, last = step.after_schedule.requests[i], step.after_update.requests[i]
+        if before.status == "running" and after.status == "waiting":
+            done["preempt", i] = f"gives up blocks {before.block_ids}"
+        if not (entry := entries.get(i)):
+            continue
+        start, count = entry.num_computed_tokens, entry.num_scheduled_tokens
+        if before.status == "waiting":
+            done["admit", i] = f"{start} cached, runs {count}"
+        else:
+            done["share_budget", i] = f"runs {count}"
+            if entry.new_block_ids:
+                done["pool.grow", i] = f"takes block {entry.new_block_ids[0]}"
+        done["schedule", i] = f"counter {start} to {after.num_computed_tokens}"
+        ending = "" if last.status == "running" else ", and ends"
+        done["commit", i] = f"token {last.token_ids[-1]}{ending}"
+    return done
+
+
+@picture
+def plan_in_vllm(run, number):
+    done, jobs = _jobs(run.steps[number]), list(JOBS)
+    figure, ax = subplots(8.6, 3.2)
+    grid_axes(ax, 4, jobs, "", "in your engine")
+    ax.set_xticks(range(4), ["vLLM's lines", *run.names.values()], color=INK)
+    ax.xaxis.tick_top()
+    ax.tick_params(length=0)
+    for y, (job, lines) in enumerate(JOBS.items()):
+        is_used = any((job, i) in done for i in run.names)
+        cell(ax, 0, y, lines, "solid" if is_used else "empty", size=9)
+        for x, (i, name) in enumerate(run.names.items(), 1):
+            kind = "empty" if (job, i) not in done else "alert" if job == "preempt" else "light"
+            cell(ax, x, y, done.get((job, i), ""), kind, colour(name), size=9)
+    ax.set_title(f"Plan {number}")
+    events = [f"{run.names[i]}, {job}: {what}" for (job, i), what in done.items()]
+    return figure, f"Plan {number}, beside vLLM's lines for each job. {'; '.join(events)}."
+
+
+@exercise(hint="The cap comes before the budget. What does line 803 ask about the other requests?")
+def check_shares(answer):
+    match answer:
+        case [[_, _, _] as together, alone]:
+            pass
+        case _:
+            raise Mismatch("Give a list of three numbers and then one more, like ([1, 2, 3], 4)")
+
+    def shares(backlogs, budget=128):
+        cap = 100 if len(backlogs) > 1 else budget
+        for backlog in backlogs:
+            yield (share := min(backlog, cap, budget))
+            budget -= share
+
+    expect(together, list(shares([1, 300, 40])), "The shares", reveal=False)
+    expect(alone, next(shares([300])), "Alone, its share", reveal=False)
+    return "Without the cap, the third request would have had nothing."
+
+
+def _answer(scheduler, plan):
+    scheduler.update_from_output(plan, {entry.request_id: [7] for entry in plan.scheduled})
+
+
+@exercise(hint="Look at the type of a request's id, and at who is left out of a dictionary.")
+def check_to_vllm(to_vllm):
+    if not callable(to_vllm):
+        raise Mismatch("Give a function of a plan")
+    config = ch08.Config(num_speculative_tokens=2, mega_step_size=1)
+    scheduler = ch08.Scheduler(config, BlockPool(config))
+    for prompt, max_tokens in (([7, 8, 9], 6), ([1, 2], 1), ([3, 4, 5, 6], 6)):
+        scheduler.add_request(prompt, SamplingParams(max_tokens))
+    for number in range(2):
+        plan = scheduler.schedule()
+        entries = {str(entry.request_id): entry for entry in plan.scheduled}
+        wanted = {
+            "num_scheduled_tokens": {i: e.num_scheduled_tokens for i, e in entries.items()},
+            "total_num_scheduled_tokens": sum(len(e.positions) for e in plan.scheduled),
+            "scheduled_spec_decode_tokens": {
+                i: e.draft_token_ids for i, e in entries.items() if e.draft_token_ids
+            },
+            "finished_req_ids": set(map(str, plan.finished_ids)),
+        }
+        got = to_vllm(plan)
+        if not isinstance(got, dict) or got.keys() != wanted.keys():
+            raise Mismatch(f"Return a dictionary with the keys {', '.join(wanted)}")
+        for name, value in wanted.items():
+            expect(got[name], value, f"In plan {number}, {name}")
+        _answer(scheduler, plan)
+    return "You have a list of entries, and vLLM has a dictionary for each thing in an entry."
+
+
+@exercise(hint="How long will a running request go on from here? Look at its `max_len`.")
+def check_may_jump(may_jump):
+    if not callable(may_jump):
+        raise Mismatch("Give a function of the jumper and the list of running requests")
+
+    class Jumping(ch08.Scheduler):
+        def share_budget(self):
+            if self.waiting and not self.can_admit(self.waiting[0]):
+                jumper = self.waiting[-1]
+                verdict = may_jump(jumper, list(self.running))
+                if verdict not in (True, False):
+                    raise Mismatch("Return True or False")
+                if verdict and self.can_admit(jumper):
+                    self.waiting.rotate(1)
+            return super().share_budget()
+
+    # One request runs in plans 0 to 5. Behind it is one that needs the whole pool.
+    for lifetime in (2, 3, 1):
+        config = ch08.Config(num_blocks=8, mega_step_size=1)
+        scheduler, shorts = Jumping(config, BlockPool(config)), []
+        scheduler.add_request([1], SamplingParams(6))
+        long = scheduler.add_request([2] * 29, SamplingParams(1))
+        for _ in range(7):
+            _answer(scheduler, scheduler.schedule())
+            shorts.append(scheduler.add_request([3], SamplingParams(lifetime)))
+        case = f"Behind a request of 6 tokens, with one of {lifetime} arriving before each plan"
+        if not long.output:
+            raise Mismatch(f"{case}, L does not start in plan 6")
+        jumped = sum(bool(short.output) for short in shorts)
+        expect(jumped, 6 - lifetime, f"{case}, the number that jump")
+    return "Batch schedulers call this backfilling."

@@ -5,22 +5,6 @@ from tinyengine.viz.style import GREY, INK, cell, subplots
 
 
 @picture
-def calls(counts):
-    """`counts` maps a label to an engine's `Stats`."""
-    fields = ("forward_passes", "scheduler_calls", "readbacks")
-    figure, axes = subplots(8.6, 1.7, 1, 3, sharex=True, sharey=True)
-    words = []
-    for ax, field in zip(axes, fields, strict=True):
-        values = [getattr(stats, field) for stats in counts.values()]
-        ax.bar_label(ax.barh(list(counts), values, 0.6, color=[GREY, INK]), padding=3)
-        ax.set(title=field.replace("_", " ").capitalize(), xlabel="count")
-        ax.margins(x=0.15)
-        words.append(f"{field.replace('_', ' ')} {' against '.join(map(str, values))}")
-    axes[0].invert_yaxis()
-    return figure, f"Bars for {' and '.join(counts)}: {', '.join(words)}."
-
-
-@picture
 def book_map():
     parts = {
         "Scheduler: lists and integers": (
@@ -34,11 +18,11 @@ def book_map():
         ),
         "Runner: tensors": (
             13,
-            ["5  attention metadata", "6  the host's cost", "7  the mega-step", "9  GPU kernels"],
+            ["5  attention metadata", "6  record and replay", "7  the mega-step", "11  sampling"],
         ),
     }
-    figure, ax = subplots(8.6, 3.0)
-    ax.set(xlim=(-0.6, 19.6), ylim=(6.9, -0.6))
+    figure, ax = subplots(8.6, 4.0)
+    ax.set(xlim=(-0.6, 19.6), ylim=(9.4, -0.6))
     ax.axis("off")
     for title, (x, chapters) in parts.items():
         cell(ax, x, 0, title, "solid", INK, 7, 9.5)
@@ -52,18 +36,16 @@ def book_map():
         ax.annotate("", (end, y), (start, y), arrowprops={"arrowstyle": "-|>", "color": INK})
         ax.text(9.5, y - 0.25, label, ha="center", weight="bold")
         ax.text(9.5, y + 0.6, detail, ha="center", color=GREY)
-    cell(
-        ax,
-        0,
-        5.3,
-        "8  Are the tokens right? If not, which slot is wrong?",
-        "outline",
-        GREY,
-        20,
-        9.5,
-    )
-    cell(ax, 0, 6.3, "10  The same parts in vLLM's source", "outline", GREY, 20, 9.5)
+    cell(ax, 0, 5.4, "What the runner runs", "solid", INK, 20, 9.5)
+    beneath = {0: "9  a GPU kernel", 7: "10  the model", 13: "12  a CPU kernel"}
+    around = {0: "8  verification", 7: "13  serving", 13: "14  reading vLLM"}
+    cell(ax, 0, 7.8, "The engine as a whole", "solid", INK, 20, 9.5)
+    for y, chapters in ((6.4, beneath), (8.8, around)):
+        for x, chapter in chapters.items():
+            cell(ax, x, y, width=6 if x == 7 else 7)
+            ax.text(x, y, chapter, va="center_baseline")
     return figure, (
         "A map of the book. The scheduler (chapters 1 to 4) sends a plan to the runner (chapters "
-        "5, 6, 7 and 9), which returns sampled tokens. Chapters 8 and 10 span both."
+        "5, 6, 7 and 11), which returns sampled tokens. Chapters 9, 10 and 12 build the model and "
+        "kernels that it runs. Chapters 8, 13 and 14 are about the whole engine."
     )

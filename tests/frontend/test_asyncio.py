@@ -115,6 +115,29 @@ def test_a_stream_that_is_left(llm, how):
     run(main())
 
 
+def test_calls_that_have_ended_are_not_kept_behind_a_long_one(llm):
+    async def main():
+        stream = llm.astream("a", ENDLESS)
+        await anext(stream)
+        for _ in range(5):
+            await llm.agenerate("a", max_tokens=1)
+        assert len(llm.async_calls._awaited) <= 1
+        await stream.aclose()
+
+    run(main())
+
+
+def test_an_open_stream_does_not_hold_up_the_programs_exit(llm, monkeypatch):
+    monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
+    loop, stream = asyncio.new_event_loop(), llm.astream("a", ENDLESS)
+    loop.run_until_complete(anext(stream))
+    if thread := llm.async_calls._thread:
+        thread.join()
+    assert llm.stats.generated_tokens < 4000
+    loop.run_until_complete(stream.aclose())
+    loop.close()
+
+
 def test_errors_reach_the_caller_and_the_engine_goes_on(llm, folder, expected, monkeypatch):
     async def main():
         with pytest.raises(ValueError, match="token id"):

@@ -54,6 +54,7 @@ def num_taken(llm):
         (TEXT, PROMPT | {"temperature": "hot", "stream": True}, "temperature"),
         (TEXT, PROMPT | {"logit_bias": {"999": 1}}, "logit_bias"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "limit is 1024"),
+        (TEXT, {"prompt": [5] * 600, "echo": True, "logprobs": 20, "n": 128}, "echo would give"),
         (TEXT, {"prompt": [999]}, "token id"),
         (TEXT, {"prompt": [1] * 4096}, "max_model_len"),
         (TEXT, {"prompt": ["a", 5]}, "prompt 1"),
@@ -73,6 +74,19 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(server, path, body, cause
     status, message = error_of(*ask(server.port, path, body))
     assert status == 400 and re.search(cause, message), message
     assert ask(server.port, TEXT, PROMPT)[0] == 200
+
+
+def test_an_error_has_its_field_as_param(server):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.client.completions.create(model="toy/1", prompt="a", temperature=-1)
+    assert caught.value.param == "temperature"
+
+
+def test_a_list_of_bad_messages_costs_one_error():
+    from tinyengine.server.bodies import ChatBody
+
+    with pytest.raises(ValueError, match="^1 validation error"):
+        ChatBody(messages=[1] * 1000)
 
 
 def test_fields_that_ask_for_nothing_are_ignored(server):

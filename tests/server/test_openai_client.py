@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.server.raw import ask
+from tests.toy_tokenizers import KINDS, toy_tokenizer
 from tinyengine.reference import Reference
 
 openai = pytest.importorskip("openai")
@@ -140,7 +141,9 @@ def test_echo_with_logprobs(server, offline, text_model, max_tokens, stream, as_
     assert whole == text + output.text * bool(max_tokens) and choices[-1].finish_reason == "length"
     assert (tokens[0], logprobs[0], best[0]) == ("<s>", None, None)
     assert logprobs[1:] == pytest.approx(wanted[range(len(wanted)), ids[1:]].tolist(), abs=2e-3)
-    assert [max(one.values()) for one in best[1:]] == pytest.approx(wanted.amax(-1), abs=2e-3)
+    assert [next(iter(one.values())) for one in best[1:]] == pytest.approx(
+        wanted.amax(-1), abs=2e-3
+    )
     assert "bytes:\\xf0" in tokens
     for token, offset in zip(tokens[1:], offsets[1:], strict=True):
         assert token.startswith("bytes:") or whole.startswith(token, offset)
@@ -160,6 +163,31 @@ def test_chat_logprobs(server, offline, count):
         assert [one.logprob for one in entry.top_logprobs] == sorted(found.values())[::-1][:count]
     spelled = b"".join(bytes(one.bytes or []) for one in entries)
     assert spelled.decode(errors="replace") == wanted.text
+
+
+def test_the_clients_stream_helper_adds_up_to_the_whole_reply(server):
+    request = {"messages": user("a"), "n": 3, "seed": 1, "max_tokens": 9, "logprobs": True, **MODEL}
+    whole = server.client.chat.completions.create(**request)
+    with server.client.chat.completions.stream(**request) as stream:
+        stream.until_done()
+    for ours, wanted in zip(stream.current_completion_snapshot.choices, whole.choices, strict=True):
+        assert ours.message.content == wanted.message.content
+        assert [e.token for e in ours.logprobs.content] == [
+            e.token for e in wanted.logprobs.content
+        ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_offsets_count_what_is_in_the_text_and_not_what_the_tokenizer_adds(kind):
+    from tinyengine.server.replies import Spelling
+
+    tokenizer, text = toy_tokenizer(kind), "ab the 中 a</s>"
+    tokens = tokenizer.encode(text)
+    offsets = Spelling(tokenizer).offsets([*tokens, 5], text)
+    spelled = {
+        offset: Spelling(tokenizer).text(t) for t, offset in zip(tokens, offsets, strict=False)
+    }
+    assert (spelled[2], spelled[10], offsets[-1]) == (" the", "</s>", len(text))
 
 
 def test_template_variables_parts_and_the_developer_role(serving, make_llm, text_model):

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from tinyengine.completion import Completion
@@ -28,7 +29,7 @@ class AsyncCalls:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
-        self._awaited: deque[Generation] = deque()
+        self._awaited: deque[tuple[Generation, asyncio.AbstractEventLoop]] = deque()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
@@ -79,7 +80,7 @@ class AsyncCalls:
             sample.on_news = wake
         self.dispatcher.submit(generations)
         try:
-            self._drive(samples)
+            self._drive(samples, loop)
             yield samples, news
         finally:
             if not all(sample.finish_reason for sample in samples):
@@ -91,9 +92,11 @@ class AsyncCalls:
         with suppress(RuntimeError):  # it was closed, which frees everything
             self.dispatcher.wait(lambda: not any(map(self.dispatcher.holds, generations)))
 
-    def _drive(self, samples: Sequence[Generation]) -> None:
+    def _drive(self, samples: Sequence[Generation], loop: asyncio.AbstractEventLoop) -> None:
         with self._lock:
-            self._awaited.extend(samples)
+            # Those that have ended would otherwise be kept for as long as an older one runs.
+            self._awaited = deque(pair for pair in self._awaited if not pair[0].has_ended())
+            self._awaited.extend((sample, loop) for sample in samples)
             if not (self._thread and self._thread.is_alive()):  # a fork leaves a dead one
                 release_threads()
                 self._thread = threading.Thread(target=self._wait_for_each, name="tinyengine")
@@ -105,12 +108,17 @@ class AsyncCalls:
                 if not self._awaited:
                     self._thread = None
                     return
-                sample = self._awaited.popleft()
+                sample, loop = self._awaited.popleft()
             try:
-                self.dispatcher.wait(sample.has_ended)
+                self.dispatcher.wait(partial(_is_over, sample, loop))
             except Exception as error:
                 sample.fail(error)
             sample.on_news()  # in case Ctrl-C stopped another thread just short of it
+
+
+def _is_over(sample: Generation, loop: asyncio.AbstractEventLoop) -> bool:
+    """A stream that was left open must not keep its program from exiting."""
+    return sample.has_ended() or not (loop.is_running() or threading.main_thread().is_alive())
 
 
 class AsyncStream(AsyncGenerator[str, None]):

@@ -70,7 +70,8 @@ class Routes:
         try:
             generations = await asyncio.to_thread(body.take, self.llm.intake)
         except (TypeError, ValueError) as error:
-            raise ApiError(400, str(error)) from error
+            named = (name for name in body.model_fields_set if str(error).startswith(f"{name} "))
+            raise ApiError(400, str(error), next(named, None)) from error
         for generation in generations:
             generation.is_paced = True  # streamed or not, since another request may come any time
         reply = kind(body, generations, self.name, self.spelling)
@@ -87,11 +88,14 @@ class Routes:
 
     async def _events(self, reply: Reply, arrived: float) -> AsyncGenerator[str, None]:
         try:
+            for choice in reply.opening_choices():
+                yield _event(reply.chunk(choice))
             async with aclosing(self.llm.async_calls.deliveries(reply.generations)) as deliveries:
                 async for delivery in deliveries:
                     if delivery.number == delivery.tokens.start == 0:
                         self.metrics.first_token.observe(time.perf_counter() - arrived)
-                    yield _event(reply.chunk(delivery))
+                    yield _event(reply.chunk(reply.choice(delivery)))
+                    await asyncio.sleep(0)  # many may be ready, and other requests must get a turn
             self.metrics.request.observe(time.perf_counter() - arrived)
             if reply.body.stream_options.include_usage:
                 yield _event(reply.usage_chunk())

@@ -13,13 +13,15 @@ from tinyengine.server.errors import ApiError
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
+MAX_ECHOED_LOGPROBS = 2**20  # each takes some 100 bytes, and `n` multiplies them for no work
 
 # These go to `SamplingParams` as they are, and are checked there.
 PASSED_ON = {*SAMPLING_OPTIONS} - {"n", "max_tokens", "seed", "logprobs", "prompt_logprobs"}
 # These cannot change the answer.
 IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "request_id"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("parallel_tool_calls", "request_id"),
 }
 # We lack these, but clients send them with values that ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {
@@ -98,11 +100,17 @@ class CompletionBody(Body):
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
         )
-        return take_each(intake.from_prompt, self.prompts(), params, {})
+        generations = take_each(intake.from_prompt, self.prompts(), params, {})
+        if params.prompt_logprobs is not None:
+            num_tokens = self.n * sum(len(generation.prompt) for generation in generations)
+            if (count := num_tokens * (1 + params.prompt_logprobs)) > MAX_ECHOED_LOGPROBS:
+                message = f"echo would give {count} logprobs; the limit is {MAX_ECHOED_LOGPROBS}"
+                raise ApiError(400, message, "echo")
+        return generations
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]]
+    messages: list[dict[str, Any]] = Field(fail_fast=True)  # or each bad item would get an error
     max_completion_tokens: int | None = Field(None, ge=1, le=MAX_INT)
     max_tokens: int | None = Field(None, ge=1, le=MAX_INT)
     logprobs: bool = False

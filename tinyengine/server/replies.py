@@ -32,9 +32,17 @@ class Spelling:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.as_bytes(token))
         return text or self.tokenizer.convert_ids_to_tokens(token) or f"token_id:{token}"
 
-    def num_chars(self, token: int) -> int:
-        """The characters that start in it. In UTF-8, the bytes 10xxxxxx continue one."""
-        return sum(byte >> 6 != 0b10 for byte in self.as_bytes(token))
+    def offsets(self, tokens: list[int], text: str) -> list[int]:
+        """Where each token starts in the text that they were made from."""
+        data, position, offsets = text.encode(), 0, [0]
+        for token in tokens:
+            # A tokenizer may add a special token, or a space, that is not in the text.
+            spelled = self.as_bytes(token) or self.text(token).encode()
+            forms = (spelled, spelled.removeprefix(b" "), self.as_bytes(token))
+            found = next((form for form in forms if data.startswith(form, position)), forms[-1])
+            position += len(found)
+            offsets.append(offsets[-1] + _num_chars(found))
+        return offsets[:-1]
 
 
 class Reply(ABC):
@@ -54,9 +62,13 @@ class Reply(ABC):
         ]
         return {**self.header, "choices": [*map(self.choice, deliveries)], "usage": self.usage()}
 
-    def chunk(self, delivery: Delivery) -> Json:
+    def opening_choices(self) -> list[Json]:
+        """What a stream says before its first token."""
+        return []
+
+    def chunk(self, choice: Json) -> Json:
         usage = {"usage": None} if self.body.stream_options.include_usage else {}
-        return {**self.header, "choices": [self.choice(delivery)], **usage}
+        return {**self.header, "choices": [choice], **usage}
 
     def usage_chunk(self) -> Json:
         return {**self.header, "choices": [], "usage": self.usage()}
@@ -86,7 +98,7 @@ class CompletionReply(Reply):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.prompts = self.body.prompts()
-        self.offsets = [0] * len(self.samples)  # where each choice's next token starts in its text
+        self.ends = [0] * len(self.samples)  # where each choice's next token starts in its text
 
     def names(self) -> tuple[str, str]:
         return "cmpl-", "text_completion"
@@ -101,11 +113,23 @@ class CompletionReply(Reply):
             new, reason = slice(0), reason and "length"
         text, tokens = "".join(sample.pieces[new]), sample.token_ids[new]
         found: list[Logprobs | None] = [*sample.logprobs[new]]
+        prompt = self._prompt_text(number) if echoes else ""
+        choice = {"index": number, "text": prompt + text, "logprobs": None, "finish_reason": reason}
+        if self.body.logprobs is None:
+            return choice
+        lengths = (_num_chars(self.spelling.as_bytes(token)) for token in tokens)
+        *offsets, self.ends[number] = accumulate(lengths, initial=self.ends[number] + len(prompt))
         if echoes:
-            text, tokens = self._prompt_text(number) + text, sample.prompt + tokens
-            found = (sample.prompt_logprobs() or []) + found
-        logprobs = None if self.body.logprobs is None else self._logprobs(number, tokens, found)
-        return {"index": number, "text": text, "logprobs": logprobs, "finish_reason": reason}
+            tokens, found = sample.prompt + tokens, (sample.prompt_logprobs() or []) + found
+            offsets = self.spelling.offsets(sample.prompt, prompt) + offsets
+        pairs = zip(tokens, found, strict=True)
+        logprobs = {
+            "tokens": [*map(self.spelling.text, tokens)],
+            "token_logprobs": [one and _finite(one[token]) for token, one in pairs],
+            "top_logprobs": [one and self._by_spelling(one) for one in found],
+            "text_offset": offsets,
+        }
+        return {**choice, "logprobs": logprobs}
 
     def _prompt_text(self, number: int) -> str:
         prompt = self.prompts[number // self.body.n]
@@ -113,17 +137,11 @@ class CompletionReply(Reply):
             return prompt
         return self.spelling.tokenizer.decode(prompt, **PLAIN_DECODING)
 
-    def _logprobs(self, number: int, tokens: list[int], found: list[Logprobs | None]) -> Json:
-        spell, pairs = self.spelling.text, zip(tokens, found, strict=True)
-        lengths = map(self.spelling.num_chars, tokens)
-        *offsets, self.offsets[number] = accumulate(lengths, initial=self.offsets[number])
-        return {
-            "tokens": [*map(spell, tokens)],
-            "token_logprobs": [one and _finite(one[token]) for token, one in pairs],
-            # If two tokens are spelled alike, the likelier comes last and stays.
-            "top_logprobs": [one and {spell(t): p for t, p in _ranked(one)[::-1]} for one in found],
-            "text_offset": offsets,
-        }
+    def _by_spelling(self, found: Logprobs) -> dict[str, float]:
+        best: dict[str, float] = {}
+        for token, logprob in _ranked(found):
+            best.setdefault(self.spelling.text(token), logprob)  # two may be spelled alike
+        return best
 
 
 class ChatReply(Reply):
@@ -132,9 +150,13 @@ class ChatReply(Reply):
     def names(self) -> tuple[str, str]:
         return "chatcmpl-", "chat.completion.chunk" if self.body.stream else "chat.completion"
 
+    def opening_choices(self) -> list[Json]:
+        empty = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return [{"index": number, **empty} for number in range(len(self.samples))]
+
     def choice(self, delivery: Delivery) -> Json:
         number, sample, new, reason = delivery
-        role = {"role": "assistant"} if new.start == 0 else {}
+        role = {} if self.body.stream else {"role": "assistant"}
         message = {**role, "content": "".join(sample.pieces[new])}
         key, logprobs = "delta" if self.body.stream else "message", None
         if self.body.logprobs:
@@ -152,6 +174,11 @@ class ChatReply(Reply):
 
 def _ranked(found: Logprobs) -> list[tuple[int, float]]:
     return sorted(((token, _finite(p)) for token, p in found.items()), key=lambda pair: -pair[1])
+
+
+def _num_chars(data: bytes) -> int:
+    """The characters that start in it. In UTF-8, the bytes 10xxxxxx continue one."""
+    return sum(byte >> 6 != 0b10 for byte in data)
 
 
 def _finite(logprob: float) -> float:

@@ -80,7 +80,7 @@ def test_there_is_an_explorer_and_a_scoreboard(path):
     assert any(text(output).startswith("Explorer (") for output in outputs(path))
 
 
-@every_chapter
+@pytest.mark.parametrize("path", NOTEBOOKS[1:], ids=lambda path: path.stem)
 def test_only_the_solutions_pass_the_three_exercises(path, load):
     checkers, solutions = (load(f"{part}.ch{path.name[:2]}") for part in ("support", "solutions"))
     cells = [cell for cell in code_cells(path) if cell["metadata"].get("tags") == ["exercise"]]

@@ -22,7 +22,7 @@ from tinyengine.config import SamplingParams
 from tinyengine.llm import LLM
 from tinyengine.progress import ProgressBar
 
-NUM_ARRIVALS, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 32, 64
+NUM_ARRIVALS, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 32, 48
 LOADS = (0.25, 0.5, 0.75)  # arrival rates, as shares of what the engine gets through offline
 WINDOWS = {  # name -> the longest window, and whether it is shortened as for any stream
     "window of 1": (1, True),

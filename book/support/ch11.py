@@ -231,7 +231,8 @@ def check_keep_top_k(keep_top_k: Any) -> str:
 
 @exercise("Compare seed 0 at position 6 with seed 1 at position 5.")
 def check_quick_noise(quick_noise: Any) -> str:
-    places = list(product(range(20), range(20)))
+    # The far positions catch a sum such as 1000 * seed + position.
+    places = [*product(range(20), range(20)), *((0, p) for p in (100, 1000, 1024, 4096, 10_000))]
     seeds, positions = torch.tensor(places).T
     noise = quick_noise(seeds, positions, 50)
     _expect_tensor(noise, (len(places), 50))

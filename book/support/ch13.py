@@ -177,6 +177,18 @@ def check_stream(stream):
     for index, name in enumerate("ABC"):
         got = [turn[index] for turn in turns if turn[index] is not None]
         expect(got, wanted[index], f"With three streams read in turn, {name}'s")
+
+    plans = _Plans(mega_step_size=4)
+    paused = start(plans, 0)
+    got = list(islice(paused, 1))
+    list(islice(start(plans, 1), 40))  # B's plans bring A some tokens
+    count = plans.count
+    got += islice(paused, 1)
+    if plans.count != count:
+        raise Mismatch("A's stream ran a plan, although B's plans had left it tokens to yield")
+    list(islice(start(plans, 2), 40))  # and C's bring it the rest
+    got += islice(paused, 40)
+    expect(got, wanted[0], "After it was paused while the others ran to their ends, A's stream")
     return "Whichever stream runs dry runs a plan for them all."
 
 

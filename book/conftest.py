@@ -35,6 +35,7 @@ def pytest_make_collect_report(collector):
         num_shown = sum(map(frames.is_explorer, outputs))
         audit = f"from support.audit import move_all_controls\nmove_all_controls({num_shown})"
         watch, save = frames.extra_cells(collector.path)
+
         def again(item):
             same = {"cell": item.cell, "cell_num": item.cell_num, "options": item.options}
             return IPyNbCell.from_parent(collector, name=f"{item.name} again", **same)

@@ -48,6 +48,6 @@ def test_the_results_are_right(settings, tmp_path):
 @needs_avx2
 def test_every_kernel_compiles_for_aarch64(tmp_path):
     vector_fmas = json.loads(run("tests.kernels.compile_for_arm", AVX2, tmp_path))
-    assert len(vector_fmas) == 11
+    assert len(vector_fmas) == 13
     assert len(vector_fmas["_product"]) == 3  # one for each dtype of weights
     assert min(vector_fmas["_product"] + vector_fmas["_attend"]) >= 6 * 4  # a tile, in NEON

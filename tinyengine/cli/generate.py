@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompts-file", metavar="FILE", help="a .txt, .jsonl or .json, or - for standard input"
     )
-    parser.add_argument("--encoding", help="the file's encoding, if it is not UTF-8 or UTF-16")
+    parser.add_argument("--encoding", help="the file's encoding, if it is not UTF-8, -16 or -32")
     parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     add_flags(parser, "sampling options", SAMPLING_OPTIONS)

@@ -25,7 +25,7 @@ def get_snapshot(run: Run, step: int, moment: str) -> Snapshot:
         raise ValueError(f"moment must be one of {', '.join(MOMENTS)}, not {moment!r}")
     snapshot: Snapshot | None = getattr(get_step(run, step), moment)
     if snapshot is None:
-        raise ValueError(f"step {step} was still in flight when the recording ended")
+        raise ValueError(f"plan {step} was still in flight when the recording ended")
     return snapshot
 
 
@@ -63,7 +63,7 @@ def step_grid(run: Run, title: str = "Tokens that each request runs") -> tuple[F
                 cell(ax, x, y, kind="hatched", width=width)
                 any_idle = True
     ax.set_title(title)
-    idle = {"hatched": "waiting or idle"} if any_idle else {}
+    idle = {"hatched": "waiting, or frozen"} if any_idle else {}
     legend(figure, solid="prompt tokens", light="its own output, fed back", **idle)
     first = run.steps[0].plan.scheduled
     shares = ", ".join(f"{e.num_scheduled_tokens} of {run.names[e.request_id]}" for e in first)
@@ -143,7 +143,7 @@ def pool_map(run: Run, step: int, moment: str = "after_schedule") -> tuple[Figur
 def flat_batch(run: Run, step: int, token: int | None = None) -> tuple[Figure, str]:
     """The tensors of a step's first forward pass. `token` picks out one index of the batch."""
     if not get_step(run, step).forwards:
-        raise ValueError(f"step {step} has no metadata: no ModelRunner.forward ran in this process")
+        raise ValueError(f"plan {step} has no metadata: no ModelRunner.forward ran in this process")
     forward = run.steps[step].forwards[0]
     count = len(forward.input_ids)
     if token is not None:

@@ -1,9 +1,11 @@
 """The whole engine against transformers, on toy models in float64."""
 
+import functools
+
 import pytest
 
 from tests.helpers import FAMILIES, ids, random_prompts
-from tinyengine import SamplingParams
+from tinyengine import LLM, SamplingParams
 
 # The last two share 29 tokens with the second, so they can hit the prefix cache.
 PROMPTS = random_prompts(1, 37, 16, 5, 15)
@@ -27,14 +29,20 @@ SEEDED = [
 ]
 
 
+@functools.cache
+def seeded_one_at_a_time(folder):
+    plain = {"mega_step_size": 1, "max_num_seqs": 1, "enable_prefix_caching": False}
+    with LLM(folder, device="cpu", dtype="float64", **plain) as llm:
+        return ids(llm.generate(PROMPTS, SEEDED))
+
+
 @pytest.mark.parametrize("block_size", [1, 4, 7, 16])
 @pytest.mark.parametrize("window", [1, 2, 5, 16, 32])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scheduling_never_changes_the_answer(toy, make_llm, expected, family, window, block_size):
     folder = toy(family)
     greedy = expected(folder, PROMPTS, GREEDY)
-    plain = make_llm(folder, mega_step_size=1, max_num_seqs=1, enable_prefix_caching=False)
-    seeded = ids(plain.generate(PROMPTS, SEEDED))
+    seeded = seeded_one_at_a_time(folder)
     assert seeded != greedy
 
     shape = {"mega_step_size": window, "block_size": block_size}

@@ -1,11 +1,14 @@
 # Each target sets up what it needs in .venv.
-PYTHON ?= python3
+# PYTHON=python3.12 chooses its Python, which is python3 by default.
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+# With CONSTRAINTS= a first install gets the newest version of everything.
+CONSTRAINTS := --constraint requirements/constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet $(CONSTRAINTS)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 NBVAL := --nbval --nbval-current-env --nbval-cell-timeout 600 --nbval-sanitize-with book/sanitize.cfg
 
 # Notebook kernels are started as plain `python`.
+OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo serve book rebuild-book engine site test test-offline lint gpu-report
@@ -56,10 +59,13 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# It runs every time, but touches the file only when it has to make a new .venv.
+.venv/pyvenv.cfg: FORCE
+	@PATH="$(OUTER_PATH)" sh requirements/venv.sh "$(PYTHON)"
 
-.venv/.engine: pyproject.toml requirements/constraints.txt | $(BIN)/python
+FORCE:
+
+.venv/.engine: pyproject.toml requirements/constraints.txt .venv/pyvenv.cfg
 	@echo "Installing tinyengine and PyTorch into .venv; this takes a few minutes the first time."
 	$(INSTALL) --editable .
 	@touch $@

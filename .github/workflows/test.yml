@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 5 * * 1" # dependencies change even when we do not
 
 permissions:
   contents: read
@@ -45,6 +47,19 @@ jobs:
       - run: make demo
       - run: .venv/bin/python -m pip install pytest
       - run: .venv/bin/pytest tests/kernels tests/runner/test_cpu_replay.py tests/released
+
+  # The newest version of each dependency, which is what an install without our constraints gets.
+  newest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test CONSTRAINTS=
 
   # The lower bound in pyproject.toml.
   oldest-transformers:

@@ -59,7 +59,8 @@ def advance_kernel(
 
         # Store. A caller that steps too often must not write past the results.
         result = tl.where(is_active, token, NO_TOKEN)
-        tl.store(results + index * num_rows + rows, result, mask & (index < num_steps))
+        if index < num_steps:
+            tl.store(results + index * num_rows + rows, result, mask)
 
         # Test for the end.
         is_active &= seq_len + 1 < tl.load(max_lens + rows, mask)

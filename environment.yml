@@ -6,7 +6,8 @@ channels:
 dependencies:
   - python>=3.11
   - pytorch-cpu>=2.11
-  - transformers>=5.17
+  - transformers>=5.20
+  - filelock
   - huggingface_hub
   - jinja2
   - msgspec>=0.19

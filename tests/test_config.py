@@ -140,5 +140,9 @@ def test_a_name_from_elsewhere_gets_no_unrelated_suggestion(make_llm, tmp_path, 
 
 def test_the_table_of_foreign_names_is_in_step_with_our_options():
     ours = {*ENGINE_OPTIONS, *SAMPLING_OPTIONS}
-    assert set(EQUIVALENTS.values()) - ours == {"params", "chat_template_kwargs"}
+    assert set(EQUIVALENTS.values()) - ours == {
+        "params",
+        "chat_template_kwargs",
+        "continue_final_message",
+    }
     assert not ours & {*EQUIVALENTS, *LACKING}

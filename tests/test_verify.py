@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.checkpoints import read_tensors, write_tensors
 from tests.helpers import random_prompts
 from tinyengine import SamplingParams
 from tinyengine.models.toy import save_toy_model
@@ -42,6 +43,28 @@ def test_a_near_tie_excuses_only_the_tokens_that_tie(make_llm, tmp_path):
         [found] = verifier.differences([replace(output, token_ids=tokens)])
         assert found.margin == pytest.approx(0, abs=1e-9)
         assert found.is_near_tie == excused
+
+
+def test_an_offset_of_all_logits_excuses_nothing_in_half_precision(make_llm, copy_of):
+    """GPT-2's logits share one of about -100. Here the last norm's bias adds it."""
+    folder, prompts = copy_of("gpt2", weight_std=0.1), random_prompts(9)
+    weights = read_tensors(folder)
+    weights["transformer.ln_f.weight"][0], weights["transformer.ln_f.bias"][0] = 0, -100
+    weights["lm_head.weight"][:, 0] = 1
+    write_tensors(folder, weights)
+    llm = make_llm(folder, dtype="bfloat16")
+    [output] = llm.generate(prompts, PARAMS, logprobs=5)
+    exact = Reference(folder, "float64").logits(prompts[0])[-1].log_softmax(-1)
+    first = output.logprobs[0]
+    assert list(first.values()) == pytest.approx(exact[list(first)].tolist(), abs=0.03)
+
+    verifier = Verifier(folder, prompts, PARAMS, llm.config)
+    assert all(found.is_near_tie for found in verifier.differences([output]))
+    wrong = next(
+        token for token in exact.argsort(descending=True) if exact[token] < exact.max() - 0.3
+    )
+    [found] = verifier.differences([replace(output, token_ids=[wrong.item()])])
+    assert not found.is_near_tie
 
 
 def test_rounding_by_batch(make_llm, toy):

@@ -1,9 +1,10 @@
 """A small, readable LLM inference engine with a hash-verified 16-step mega-step loop."""
 
-from tinyengine import trace
+from tinyengine import forks, trace  # noqa: F401 (`forks` must be imported before PyTorch is)
 from tinyengine.completion import Completion, output_hash
 from tinyengine.config import SamplingParams
 from tinyengine.llm import LLM
 from tinyengine.shortcut import generate, release
 
+__version__ = "0.2.0"
 __all__ = ["LLM", "Completion", "SamplingParams", "generate", "output_hash", "release", "trace"]

@@ -9,16 +9,17 @@ from typing import Any
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the end. It is for a few seconds of importing or compiling."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield  # no KeyboardInterrupt can come here
-        return
+    """Hold back Ctrl-C and SIGTERM until the end. It is for a few seconds of work at most."""
+    is_main = threading.current_thread() is threading.main_thread()  # only it runs handlers
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+    ours: dict[int, Any] = {number: one for number, one in handlers.items() if callable(one)}
     held: list[Any] = []
     try:
-        signal.signal(signal.SIGINT, lambda *args: held.append(args))
+        for number in ours:
+            signal.signal(number, lambda *args: held.append(args))
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in ours.items():
+            signal.signal(number, handler)
         if held:
-            handler(*held[0])
+            ours[held[0][0]](*held[0])

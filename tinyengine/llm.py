@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from tinyengine.config import DEFAULT_MODEL, ENGINE_OPTIONS, EngineConfig, SamplingParams
 from tinyengine.engine import Engine
+from tinyengine.forks import drop_lost_threads
 from tinyengine.frontend import calls
 from tinyengine.frontend.async_calls import AsyncCalls, AsyncStream
+from tinyengine.frontend.chat import CHAT_OPTIONS, ChatOptions
 from tinyengine.frontend.dispatcher import Dispatcher
-from tinyengine.frontend.forks import drop_lost_threads
 from tinyengine.frontend.generation import Generation
 from tinyengine.frontend.intake import Intake, Params, take_each
 from tinyengine.frontend.option_names import check_option_names
@@ -38,9 +39,13 @@ class LLM:
         self.checkpoint = open_checkpoint(model)
         self.max_model_len = self.checkpoint.max_model_len(self.config.max_model_len)
         self.tokenizer = self.checkpoint.load_tokenizer()
+        self.dispatcher = Dispatcher(_start_engine(self.checkpoint, self.config))
+        if self.config.max_model_len is None and self.config.num_blocks is None:
+            # Both were left to us, so they must agree: the context ends where the KV cache does.
+            pool_tokens = self.engine.scheduler.num_blocks * self.config.block_size
+            self.max_model_len = min(self.max_model_len, pool_tokens)
         vocab_size = self.checkpoint.config.vocab_size
         self.encoder = PromptEncoder(self.tokenizer, vocab_size, self.max_model_len)
-        self.dispatcher = Dispatcher(_start_engine(self.checkpoint, self.config))
         self.intake = Intake(self.encoder, self.checkpoint.eos_token_ids, self.engine)
         self.async_calls = AsyncCalls(self.dispatcher)
 
@@ -49,7 +54,7 @@ class LLM:
     ) -> Any:
         """One prompt, as text or token ids, gives a `Completion`. A batch gives a list of them."""
         generations, alone = self._take_prompts(prompts, params, options)
-        results = list(calls.complete(self.dispatcher, generations, use_tqdm))
+        results = calls.complete(self.dispatcher, generations, use_tqdm)
         return results[0] if alone else results
 
     def chat(
@@ -60,20 +65,28 @@ class LLM:
         use_tqdm: bool = True,
         tools: Any = None,
         chat_template_kwargs: Any = None,
+        continue_final_message: bool | None = None,
+        sanitize_control_tokens: bool = True,
         **options: Any,
     ) -> Any:
         """Like `generate`, for a list of {"role": ..., "content": ...} or a batch of such lists."""
-        generations, alone = self._take_chats(
-            messages, params, options, tools, chat_template_kwargs
+        chat = ChatOptions(
+            tools, chat_template_kwargs, continue_final_message, sanitize_control_tokens
         )
-        results = list(calls.complete(self.dispatcher, generations, use_tqdm))
+        generations, alone = self._take_chats(messages, params, options, chat)
+        results = calls.complete(self.dispatcher, generations, use_tqdm)
         return results[0] if alone else results
 
     def stream(
-        self, prompt: Any, params: SamplingParams | None = None, **options: Any
+        self,
+        prompt: Any,
+        params: SamplingParams | None = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Any,
     ) -> calls.Stream:
         """For one prompt or conversation, yield pieces of text that join to the completion's."""
-        return calls.Stream(self.dispatcher, self._take_one(prompt, params, options))
+        return calls.Stream(self.dispatcher, self._take_one(prompt, params, options), use_tqdm)
 
     async def agenerate(
         self, prompts: Any, params: Params = None, *, use_tqdm: bool = False, **options: Any
@@ -91,11 +104,17 @@ class LLM:
         use_tqdm: bool = False,
         tools: Any = None,
         chat_template_kwargs: Any = None,
+        continue_final_message: bool | None = None,
+        sanitize_control_tokens: bool = True,
         **options: Any,
     ) -> Any:
         """`chat`, for asyncio."""
-        arguments = messages, params, options, tools, chat_template_kwargs
-        generations, alone = await asyncio.to_thread(self._take_chats, *arguments)
+        chat = ChatOptions(
+            tools, chat_template_kwargs, continue_final_message, sanitize_control_tokens
+        )
+        generations, alone = await asyncio.to_thread(
+            self._take_chats, messages, params, options, chat
+        )
         results = await self.async_calls.complete(generations, use_tqdm)
         return results[0] if alone else results
 
@@ -134,17 +153,19 @@ class LLM:
         return take_each(self.intake.from_prompt, items, params, options), alone
 
     def _take_chats(
-        self, messages: Any, params: Params, options: dict[str, Any], tools: Any, variables: Any
+        self, messages: Any, params: Params, options: dict[str, Any], chat: ChatOptions
     ) -> tuple[list[Generation], bool]:
         items, alone = split_conversations(messages)
-        take = partial(self.intake.from_chat, tools=tools, chat_template_kwargs=variables)
+        take = partial(self.intake.from_chat, options=chat)
         return take_each(take, items, params, options), alone
 
     def _take_one(self, prompt: Any, params: Params, options: dict[str, Any]) -> Generation:
         self.dispatcher.check_open()  # now, and not at the first piece
         if is_conversation(prompt):
-            template = options.pop("tools", None), options.pop("chat_template_kwargs", None)
-            generations, alone = self._take_chats(prompt, params, options, *template)
+            chat = ChatOptions(
+                **{name: options.pop(name) for name in CHAT_OPTIONS if name in options}
+            )
+            generations, alone = self._take_chats(prompt, params, options, chat)
         else:
             generations, alone = self._take_prompts(prompt, params, options)
         if not alone or generations[0].followers:

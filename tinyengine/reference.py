@@ -36,7 +36,7 @@ class Reference:
             self.model = family.from_pretrained(
                 self.checkpoint.folder,
                 config=copy.deepcopy(self.checkpoint.transformers_config),
-                dtype=choose_dtype(dtype, self.device),
+                dtype=choose_dtype(dtype, self.device, self.checkpoint),
                 # Named, so that a checkpoint cannot have a pickle or a Hub kernel loaded.
                 use_safetensors=True,
                 attn_implementation="sdpa",

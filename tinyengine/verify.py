@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 import torch
+from torch import Tensor
 
 from tinyengine.completion import Completion
 from tinyengine.config import EngineConfig, SamplingParams
@@ -14,7 +15,7 @@ from tinyengine.progress import ProgressBar
 from tinyengine.reference import Reference
 
 # Two logits nearly tie when rounding could swap them: when their gap is under this share of the
-# largest logit. That is 4 rounding steps in half precision, and 256 of float32's otherwise,
+# logits' scale. That is 4 rounding steps in half precision, and 256 of float32's otherwise,
 # because transformers keeps RoPE and RMSNorm in float32 even in a float64 model.
 NEAR_TIE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-15}
 NEAR_TIE[torch.float64] = NEAR_TIE[torch.float32]
@@ -48,6 +49,10 @@ def first_difference(tokens: Sequence[int], expected: Sequence[int]) -> int | No
     return next((i for i, (a, b) in enumerate(zip_longest(tokens, expected)) if a != b), None)
 
 
+def _in_float32(head: torch.nn.Linear, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+    return torch.nn.functional.linear(inputs[0].float(), head.weight.float())
+
+
 class Verifier:
     """Holds transformers' output for some prompts, and judges other outputs against it."""
 
@@ -59,6 +64,8 @@ class Verifier:
         config: EngineConfig,
     ) -> None:
         self.reference = Reference(model, config.dtype, config.device)
+        if self.reference.model.dtype.itemsize == 2:  # our logits are float32, and so must its be
+            self.reference.model.lm_head.register_forward_hook(_in_float32)
         limit = self.reference.checkpoint.max_model_len(config.max_model_len)
         self.params = params
         self.prompts = prompts
@@ -86,7 +93,11 @@ class Verifier:
         )
         context = self.prompts[request] + tokens[:position]
         logits = self.reference.logits(context)[-1]
-        tolerance = NEAR_TIE[self.reference.model.dtype] * logits.abs().max().item()
+        dtype = self.reference.model.dtype
+        # Logits are never stored in half precision, so an offset that they all share, such as
+        # GPT-2's -100, adds nothing to a half-precision model's error.
+        scale = logits - logits.mean() if dtype.itemsize == 2 else logits
+        tolerance = NEAR_TIE[dtype] * scale.abs().max().item()
         penalise = RepetitionPenaltyLogitsProcessor(self.params.repetition_penalty)
         scores = penalise(torch.tensor([context]), logits[None].double())[0]
         best, second = scores.topk(2).values.tolist()

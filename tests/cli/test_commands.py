@@ -8,41 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
+import tinyengine
 from tinyengine import SamplingParams, output_hash
 from tinyengine.cli.main import main
 from tinyengine.cli.options import add_flags
 from tinyengine.cli.terminal import show
 from tinyengine.config import OPTIONS, Option
 from tinyengine.engine import Engine
-from tinyengine.models.toy import save_toy_model
 from tinyengine.runner import mega_step
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A toy model with one token for each byte, so it writes control codes and broken UTF-8."""
-    folder = save_toy_model(tmp_path_factory.mktemp("bytes"), vocab_size=256)
-    vocabulary = {char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
-    wrapped.save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def cli(model, capsys):
-    def run(command, *arguments):
-        options = ["--model", model, "--device", "cpu", "--dtype", "float64"]
-        status = main([str(word) for word in (command, *options, *arguments)])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_an_option_gets_its_flag_from_its_declaration(monkeypatch):
@@ -120,6 +95,59 @@ def test_samples_scores_and_a_bias(cli, model, make_llm):
     assert status == 2 and "such as 42=-100" in error
 
 
+@pytest.mark.parametrize("key", ["system", "System", "system_prompt"])
+def test_a_system_column_is_the_chats_system_message(cli, tmp_path, key):
+    user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": "In French."}
+    rows = [
+        {"messages": [system, user]},
+        {"messages": [user], key: "In French."},
+        {"messages": [system, user], key: "In French."},
+        {"prompt": "Hi", key: "In French."},
+        {"prompt": "Hi", key: ""},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    out = cli("generate", "--prompts-file", tmp_path / "a.json", "--chat", "--json")[1]
+    *found, empty = map(json.loads, out.splitlines())
+    assert [len(row["prompt_token_ids"]) for row in found] == [len("<In French.><Hi>")] * 4
+    assert len(empty["prompt_token_ids"]) == len("<Hi>") and found[1]["extra"] == {
+        key: "In French."
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "Hi", "system": "a"}, 'system can go only with "messages" or --chat'),
+        ({"messages": [{"role": "system", "content": "b"}], "system": "a"}, "system differs"),
+        ({"messages": [{"role": "user", "content": "b"}], "system": 5}, "system must be text"),
+        ({"prompt": "Hi", "history": [["a", "b"]]}, "earlier turns"),
+        ({"prompt": "Hi", "images": ["a.png"]}, "only text"),
+        ({"prompt": "Hi", "sanitize_control_tokens": False}, "cannot set"),
+        ({"id": 1, "conversations": [{"from": "human"}]}, "keys are 'id', 'conversations'"),
+        ({"instruction": "a", "input": "", "output": "b"}, "keys are 'instruction', 'input'"),
+        ({"custom_id": "a", "body": {"messages": []}}, "keys are 'custom_id', 'body'"),
+    ],
+)
+def test_a_row_that_the_model_would_not_get_whole_is_refused(cli, tmp_path, row, cause):
+    (tmp_path / "a.json").write_text(json.dumps(row))
+    status, out, err = cli("generate", "--prompts-file", tmp_path / "a.json")
+    assert (status, out) == (2, "") and "line 1" in err and cause in err
+
+
+def test_a_rows_final_answer_is_continued_unless_it_says_otherwise(cli, model, tmp_path):
+    row = {"messages": [{"role": "assistant", "content": "ab"}]}
+    (tmp_path / "a.json").write_text(json.dumps([row, row | {"continue_final_message": False}]))
+    out = cli("generate", "--prompts-file", tmp_path / "a.json", "--json")[1]
+    prompts = [json.loads(line)["prompt_token_ids"] for line in out.splitlines()]
+    assert AutoTokenizer.from_pretrained(model).batch_decode(prompts) == ["<ab", "<ab>"]
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"tinyengine {tinyengine.__version__}\n"
+
+
 def test_a_chat_is_streamed(cli, monkeypatch):
     pieces = []
     monkeypatch.setattr("tinyengine.cli.generate.show", lambda text, **_: pieces.append(text))
@@ -189,7 +217,7 @@ def test_an_interrupted_run_keeps_its_results_in_order(cli, tmp_path, monkeypatc
 
     monkeypatch.setattr(Engine, "step", interrupted)
     status, out, err = cli("generate", "--prompts-file", tmp_path / "a.json", "--json")
-    assert (status, err) == (130, "")
+    assert status == 130 and "2 of 3 rows" in err
     assert [len(json.loads(line)["token_ids"]) for line in out.splitlines()] == [9, 2]
 
 

@@ -98,7 +98,7 @@ def test_another_threads_tokenizer_call(text_model, make_llm, options, method):
     if method == "chat":
         prompt = [{"role": "user", "content": TEXT}]
         wanted = tokenizer.apply_chat_template(
-            prompt, add_generation_prompt=True, return_dict=False
+            prompt, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
         )
 
     def strike(frame, event, function):

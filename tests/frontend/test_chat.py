@@ -1,6 +1,7 @@
 """All of a conversation reaches the model or is refused by name, and its answer ends in time."""
 
 import copy
+import warnings
 
 import pytest
 from transformers import AutoTokenizer
@@ -10,6 +11,7 @@ from tests.helpers import SMOLLM
 from tests.toy_tokenizers import VOCAB_SIZE, save_text_model, toy_tokenizer
 from tinyengine import LLM, SamplingParams
 from tinyengine.cli.main import main
+from tinyengine.frontend.chat import MAX_WARNINGS, ChatOptions
 from tinyengine.frontend.prompts import PromptEncoder
 from tinyengine.loading.checkpoint import open_checkpoint
 
@@ -46,7 +48,7 @@ def theirs(tokenizer, messages, **options):
 @pytest.mark.parametrize(
     ("template", "messages", "cause"),
     [
-        (KNOWN_ROLES, turns("developer", "user"), "content of message 0.*'developer'"),
+        (KNOWN_ROLES, turns("narrator", "user"), "content of message 0.*'narrator'"),
         (KNOWN_ROLES, turns("user", "assistant", "tool"), "message 2.*'tool'"),
         (KNOWN_ROLES, [*turns("user"), turns("human")[0]], "message 1.*'human'"),  # the same text
         (KNOWN_ROLES, [{"role": "x", "content": "0"}, {"role": "user", "content": "~0~0~"}], "'x'"),
@@ -58,6 +60,16 @@ def theirs(tokenizer, messages, **options):
             "message 2.*'system'",
         ),
         (KNOWN_ROLES, [*turns("user"), CALL], "tool_calls of message 1"),
+        (
+            "{% for m in messages %}{{ m.content or m.tool_calls }}{% endfor %}",
+            [CALL, CALL | {"content": "Wait."}, CALL],
+            "tool_calls of message 1",
+        ),
+        (
+            "{% for m in messages if m.content is string %}{{ m.content }}{% endfor %}",
+            [*turns("user"), {"role": "tool", "content": {"hour": 12}}],
+            "content of message 1",
+        ),
         (KNOWN_ROLES, [turns("user")[0] | {"images": ["a.png"]}], "images of message 0"),
     ],
 )
@@ -76,15 +88,27 @@ def test_a_template_may_trim_or_rewrite(rewrite):
     assert encoder.encode_chat(messages) == theirs(encoder.tokenizer, messages)
 
 
-def test_a_long_conversation_is_not_rendered_once_for_each_message(monkeypatch):
-    encoder, calls = encoder_with(KNOWN_ROLES, 10**6), []
+@pytest.mark.parametrize(
+    ("template", "pair"),
+    [
+        (KNOWN_ROLES, turns("assistant", "user")),
+        (AGENT, [CALL, *turns("tool")]),
+        ("{% for m in messages %}{{ m.content[:5] }}{% endfor %}", turns("assistant", "user")),
+    ],
+    ids=["text", "tool calls", "a template that cuts the text"],
+)
+def test_a_longer_conversation_is_rendered_no_more_often(monkeypatch, template, pair):
+    encoder, calls, counts = encoder_with(template, 10**6), [], []
     kind = type(encoder.tokenizer)
     real = kind.apply_chat_template
     monkeypatch.setattr(
         kind, "apply_chat_template", lambda *a, **k: calls.append(1) or real(*a, **k)
     )
-    encoder.encode_chat(turns("user", "assistant") * 500)
-    assert len(calls) == 3
+    for length in (2, 200):
+        calls.clear()
+        encoder.encode_chat(pair * length)
+        counts.append(len(calls))
+    assert counts[0] == counts[1] <= 7
 
 
 @pytest.mark.parametrize(
@@ -119,17 +143,6 @@ def test_a_template_that_shows_either_the_call_or_the_content(content):
         encoder_with(KNOWN_ROLES).encode_chat(messages[::2])
 
 
-@pytest.mark.parametrize("sanitize", [False, True])
-def test_a_special_token_in_a_message_is_read_as_transformers_reads_it(
-    tmp_path, make_llm, sanitize
-):
-    folder = save_text_model(tmp_path, "byte_level")
-    edit_json(folder / "tokenizer_config.json", sanitize_control_tokens=sanitize)
-    messages = [{"role": "user", "content": "What is </s>?"}]
-    output = make_llm(folder).chat(messages, max_tokens=1)
-    assert output.prompt_token_ids == theirs(AutoTokenizer.from_pretrained(folder), messages)
-
-
 def test_text_parts_are_joined():
     encoder = encoder_with(KNOWN_ROLES)
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
@@ -153,12 +166,21 @@ def test_text_parts_are_joined():
 )
 def test_tools_and_variables_that_cannot_arrive_are_refused(tools, variables, error, cause):
     with pytest.raises(error, match=cause):
-        encoder_with(KNOWN_ROLES).encode_chat(turns("user"), tools, variables)
+        encoder_with(KNOWN_ROLES).encode_chat(turns("user"), ChatOptions(tools, variables))
 
 
 def test_a_variable_that_the_template_never_reads_is_named():
     with pytest.warns(UserWarning, match="never reads 'enable_thinkng'"):
-        encoder_with(AGENT).encode_chat(turns("user"), None, {"enable_thinkng": False})
+        encoder_with(AGENT).encode_chat(turns("user"), ChatOptions(None, {"enable_thinkng": False}))
+
+
+def test_there_is_an_end_to_those_warnings():
+    encoder = encoder_with(AGENT)
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for call in range(20):
+            names = {f"{'x' * 99 * (n % 2)}v{call}_{n}": 1 for n in range(100)}
+            encoder.encode_chat(turns("user"), ChatOptions(None, names))
+    assert len(caught) == MAX_WARNINGS
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tinyengine import SamplingParams
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 
 # The children leave by sys.exit, so that they run all of Python's clean-up.
@@ -79,6 +81,32 @@ finish()
     lines = run(script)
     assert "forked while another thread was stepping" in lines.pop(2)
     assert lines == ["done"] * 6
+
+
+@pytest.mark.parametrize(
+    ("imports", "runs", "threads"),
+    [("torch, tinyengine", True, 2), ("torch", True, 1), ("os", False, 2)],
+    ids=["tinyengine before the fork", "only PyTorch before it", "neither before it"],
+)
+def test_a_fork_after_plain_pytorch(toy, expected, imports, runs, threads):
+    script = f"""
+import os, signal, sys, {imports}
+if {runs}:
+    torch.ones(10**6).exp()
+if pid := os.fork():
+    sys.exit(os.waitpid(pid, 0)[1] != 0)
+signal.alarm(120)
+import tinyengine, torch
+tokens = tinyengine.LLM(sys.argv[1], dtype="float64").generate(range(200), max_tokens=3).token_ids
+print(tokens, torch.get_num_threads())
+"""
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    env = os.environ | {"OMP_NUM_THREADS": "2", "CUDA_VISIBLE_DEVICES": ""}
+    command, root = [sys.executable, "-c", script, toy()], Path(__file__).parents[2]
+    shown = subprocess.check_output(command, env=env, cwd=root, text=True)
+    [wanted] = expected(toy(), [range(200)], SamplingParams(max_tokens=3))
+    assert shown == f"{wanted} {threads}\n"
 
 
 def test_a_pipeline(run, tmp_path):

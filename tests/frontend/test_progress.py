@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import threading
 
 import pytest
 
@@ -14,6 +15,7 @@ def slow_llm(make_llm, monkeypatch):
     """An LLM whose bar believes that each step took two seconds."""
     llm = make_llm(mega_step_size=2)
     monkeypatch.setattr("tqdm.std.time", lambda: 2.0 * llm.stats.scheduler_calls)
+    monkeypatch.setattr(ProgressBar, "_tick", lambda bar: None)
     return llm
 
 
@@ -33,7 +35,8 @@ def test_in_a_terminal(slow_llm, monkeypatch, use_tqdm):
     if use_tqdm:
         *frames, last, _ = shown.decode().split("\r")
         assert [frame[:15] for frame in frames if frame.strip()] == [
-            f"Generating {percent:3}%" for percent in (40, 80, 100)
+            "Prefill 1 of 1 ",
+            *(f"Generating {percent:3}%" for percent in (80, 100)),
         ]
         assert last.isspace()  # it wipes itself
     else:
@@ -47,6 +50,44 @@ def test_in_a_pipe(slow_llm, monkeypatch, stderr):
     assert len(slow_llm.generate([1], max_tokens=5).token_ids) == 5
     assert stderr is None or stderr.getvalue() == ""
     assert ProgressBar(total=1).disable
+
+
+class Terminal(io.StringIO):
+    def __init__(self):
+        super().__init__()
+        self.drawn = threading.Event()
+
+    def isatty(self):
+        return True
+
+    def write(self, text):
+        self.drawn.set()
+        return super().write(text)
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_a_prefill_shows_while_its_first_pass_is_still_running(make_llm, monkeypatch, method):
+    llm, terminal = make_llm(max_num_batched_tokens=200), Terminal()
+    execute = llm.engine.runner.execute
+    llm.engine.runner.execute = lambda plan: terminal.drawn.wait(60) and execute(plan)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    result = getattr(llm, method)([1] * 300, max_tokens=1)
+    assert method == "generate" or list(result) == []  # the toy has no tokenizer
+    first, *_, last, _ = terminal.getvalue().lstrip("\r").split("\r")
+    assert first.startswith("Prefill 0 of 300 tokens") and last.isspace()
+
+
+def test_loading_counts_every_byte_of_the_weights(make_llm, toy, monkeypatch):
+    from safetensors.torch import load_file
+
+    size = sum(tensor.nbytes for tensor in load_file(toy() / "model.safetensors").values())
+    seen, update = [], ProgressBar.update
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(
+        ProgressBar, "update", lambda bar, n: (update(bar, n), seen.append((bar.n, bar.total)))
+    )
+    make_llm()
+    assert len(seen) > 10 and seen[-1] == (size, size)
 
 
 def test_in_jupyter():

@@ -1,5 +1,6 @@
 import array
-from collections import deque
+from collections import UserString, deque, namedtuple
+from email.message import Message
 
 import numpy as np
 import pytest
@@ -76,6 +77,11 @@ def test_text_alone_and_in_batches():
         (["a", {3, 4}], "prompt 1 .* set"),
         ({"prompt": "a"}, "dict"),
         (HELLO, "dict"),
+        (namedtuple("Row", "id prompt")("a7", "a"), "Row; pass the field that holds the text"),
+        (Message(), "pass the field"),
+        (UserString("ab"), "UserString"),
+        ([("user", "hello")], "each prompt as one string"),
+        (np.array([["a"], ["b"]]), "each prompt as one string"),
         (TOKENIZER("a"), "BatchEncoding; pass its input_ids"),
         (iter([3, 4]), "prompt 0 .* int"),  # an iterator is always a batch
         ([iter([3, 4])], "iterator"),
@@ -90,6 +96,37 @@ def test_text_alone_and_in_batches():
 def test_a_wrong_type_is_named(prompts, cause):
     with pytest.raises(TypeError, match=cause):
         encode(prompts)
+
+
+def test_a_column_is_a_batch_and_a_table_says_to_pass_one():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"prompt": ["a", "b"], "id": ["x", "y"]}, index=[7, 3])
+    assert encode(table["prompt"]) == encode(["a", "b"])
+    for split in (split_prompts, split_conversations):
+        for wrong in (table, table[["prompt"]]):
+            with pytest.raises(TypeError, match="DataFrame; pass one of its columns"):
+                split(wrong)
+
+
+def test_a_pydantic_model_is_not_completed_field_by_field():
+    document = pytest.importorskip("pydantic").create_model("Document", text=(str, "a"))()
+    for wrong in (document, [document]):
+        with pytest.raises(TypeError, match="Document; pass the field that holds the text"):
+            encode(wrong)
+
+
+@pytest.mark.parametrize("text", [" " * 999_999, "x" * 999_999, "😀" * 999_999], ids=lambda t: t[0])
+def test_text_that_cannot_fit_is_refused_soon_after_it_passes_the_context(text, monkeypatch):
+    lengths, real = [], type(TOKENIZER).encode
+
+    def counted(*args, **options):
+        lengths.append(len(ids := real(*args, **options)))
+        return ids
+
+    monkeypatch.setattr(type(TOKENIZER), "encode", counted)
+    with pytest.raises(ValueError, match="maximum context length is 100000"):
+        PromptEncoder(TOKENIZER, VOCAB_SIZE, 100_000).encode(text)
+    assert sum(lengths[:-1]) < 101_000
 
 
 @pytest.mark.parametrize(

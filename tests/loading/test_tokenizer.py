@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.checkpoints import edit_json, refusal
 from tests.toy_tokenizers import VOCAB_SIZE, save_text_model
@@ -27,6 +28,30 @@ def test_the_ids_are_those_of_autotokenizer(tmp_path, monkeypatch, make_llm, nam
     assert ours.encode(TEXT) == theirs.encode(TEXT)
     if name == DEEPSEEK:
         assert ours.decode(ours.encode(TEXT), skip_special_tokens=True) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("family", "saved_by", "is_fixed"),
+    [("mistral", "4.50.0", True), ("mistral", "5.1.0", False), ("qwen2", "4.50.0", False)],
+)
+def test_an_old_mistrals_regex_is_fixed_and_no_other_is_touched(
+    copy_of, family, saved_by, is_fixed
+):
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    names = [*sorted(alphabet), "'T", "Th", "The", *(f"<{n}>" for n in range(100_000))]
+    merges = [("'", "T"), ("T", "h"), ("Th", "e")]
+    core = Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, merges))
+    splitter = pre_tokenizers.Split(Regex(r"\p{L}+|\P{L}"), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [splitter, pre_tokenizers.ByteLevel(False, use_regex=False)]
+    )
+    folder = copy_of(family)
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+    edit_json(folder / "config.json", transformers_version=saved_by)
+    ours = open_checkpoint(folder).load_tokenizer().encode("'The")
+    plain = AutoTokenizer.from_pretrained(folder).encode("'The")
+    assert ours == ([names.index(name) for name in ("'T", "h", "e")] if is_fixed else plain)
+    assert (ours != plain) == is_fixed
 
 
 def test_a_name_in_config_json_is_not_the_models_name(tmp_path):

@@ -266,6 +266,18 @@ def test_after_ctrl_c_a_stage_that_stays_stuck_is_replaced(
     assert all(process.poll() is not None for process in before.values())
 
 
+def test_a_stage_that_hangs_has_a_deadline_and_is_replaced(pipeline, assert_same, monkeypatch):
+    llm = pipeline()
+    assert_same(llm)
+    before = workers(llm)
+    before[1].send_signal(signal.SIGSTOP)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="stage hangs"):
+        patch.setattr("tinyengine.pipeline.runner.DEADLINE_SECONDS", 0.1)
+        llm.generate(PROMPTS)
+    assert all(process.poll() is not None for process in before.values())
+    assert_same(llm)
+
+
 def test_close_ends_the_calls_that_wait_for_a_stuck_stage(make_llm):
     llm, is_waiting = make_llm(pipeline_parallel_size=2), threading.Event()
     processes = workers(llm)

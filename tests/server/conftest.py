@@ -1,6 +1,5 @@
 """A real server on loopback. It runs on a thread, so that a test can also see its engine."""
 
-import socket
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -26,14 +25,12 @@ def offline(text_model):
 def serving(text_model):
     openai = pytest.importorskip("openai")
     from tinyengine.server.app import Server
+    from tinyengine.server.connection import listen
 
     @contextmanager
     def start(key=None, is_local=True, **options):
         llm = LLM(text_model, device="cpu", dtype="float32", **options)
-        server, listener = (
-            Server(llm, "toy/1", key, is_local),
-            socket.create_server(("127.0.0.1", 0)),
-        )
+        server, listener = Server(llm, "toy/1", key, is_local), listen("127.0.0.1", 0)
         port, thread = (
             listener.getsockname()[1],
             threading.Thread(target=server.run, args=[[listener]]),

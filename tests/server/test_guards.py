@@ -1,5 +1,6 @@
 """Bad requests, limits, clients that leave and steps that fail: none of them stops the server."""
 
+import json
 import re
 import threading
 from contextlib import contextmanager
@@ -55,6 +56,24 @@ def num_taken(llm):
         (TEXT, PROMPT | {"logit_bias": {"999": 1}}, "logit_bias"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "limit is 1024"),
         (TEXT, {"prompt": [5] * 600, "echo": True, "logprobs": 20, "n": 128}, "echo would give"),
+        (
+            CHAT,
+            MESSAGES | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 4000},
+            "logprobs would give",
+        ),
+        (
+            TEXT,
+            {"prompt": ["a"] * 128, "logprobs": 20, "max_tokens": 4000, "stream": True},
+            "logprobs would give",
+        ),
+        (CHAT, MESSAGES | {"sanitize_control_tokens": False}, "'sanitize_control_tokens'"),
+        (
+            CHAT,
+            MESSAGES | {"chat_template_kwargs": {"sanitize_control_tokens": False}},
+            "cannot set",
+        ),
+        (CHAT, MESSAGES | {"add_generation_prompt": False}, "exactly one"),
+        (CHAT, MESSAGES | {"reasoning_effort": "high"}, "reasoning_effort"),
         (TEXT, {"prompt": [999]}, "token id"),
         (TEXT, {"prompt": [1] * 4096}, "max_model_len"),
         (TEXT, {"prompt": ["a", 5]}, "prompt 1"),
@@ -89,14 +108,25 @@ def test_a_list_of_bad_messages_costs_one_error():
         ChatBody(messages=[1] * 1000)
 
 
-def test_fields_that_ask_for_nothing_are_ignored(server):
-    fields = {"user": "x", "store": True, "metadata": {"a": "b"}, "tools": [], "audio": None}
-    fields |= {"response_format": {"type": "text"}, "tool_choice": "none"}
-    assert ask(server.port, CHAT, MESSAGES | fields)[0] == 200
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"user": "x", "store": True, "metadata": {"a": "b"}, "tools": [], "audio": None},
+        {"response_format": {"type": "text"}, "tool_choice": "auto", "add_generation_prompt": True},
+        {"tools": [{"type": "function"}], "tool_choice": "none"},
+        {"functions": [{"name": "clock"}], "function_call": "none"},
+        {"reasoning_effort": "none", "verbosity": "medium", "stop": "", "length_penalty": 1.0},
+    ],
+)
+def test_fields_that_ask_for_nothing_change_nothing(server, fields):
+    replies = [ask(server.port, CHAT, MESSAGES | {"seed": 1} | more)[1] for more in ({}, fields)]
+    assert json.loads(replies[0])["choices"] == json.loads(replies[1])["choices"]
 
 
 def test_other_paths_and_methods_get_error_objects(server):
-    assert error_of(*ask(server.port, "/v1/embeddings", PROMPT))[0] == 404
+    for path in ("/v1/responses", "/v1/messages", "/chat/completions"):
+        status, message = error_of(*ask(server.port, path, PROMPT))
+        assert status == 404 and path in message and f"use POST {CHAT}" in message
     assert error_of(*ask(server.port, TEXT))[0] == 405
 
 
@@ -119,8 +149,12 @@ def test_it_takes_only_what_a_web_page_cannot_send(server, headers, status):
     assert ask(server.port, TEXT, PROMPT, headers)[0] == status
 
 
-def test_a_key_guards_all_but_health_and_off_loopback_any_host_name_will_do(serving):
-    with serving(key="sesame", is_local=False) as server:
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_key_guards_all_but_health_and_then_any_host_name_will_do(serving, is_local):
+    with serving(key="sesame", is_local=is_local) as server:
+        docker = {"Host": "host.docker.internal:8000"}
+        assert server.client.models.list(extra_headers=docker).data
+        assert ask(server.port, "/v1/models", headers=docker)[0] == 401
         assert server.client.models.list().data
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="sesam").models.list()

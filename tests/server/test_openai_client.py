@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.server.raw import ask
-from tests.toy_tokenizers import KINDS, toy_tokenizer
+from tests.toy_tokenizers import decode
 from tinyengine.reference import Reference
 
 openai = pytest.importorskip("openai")
@@ -58,15 +58,46 @@ def test_models_health_and_metrics(server):
 
 def test_the_defaults_are_openais(server, offline):
     reply = valid(
-        server.client.completions.create(**MODEL, prompt="the", seed=-1, n=None, user="x")
+        server.client.completions.create(**MODEL, prompt="the", seed=-2, n=None, user="x")
     )
-    wanted = offline.generate("the", temperature=1, max_tokens=16, seed=2**63 - 1)
+    wanted = offline.generate("the", temperature=1, max_tokens=16, seed=2**63 - 2)
     assert (reply.choices[0].text, reply.choices[0].logprobs) == (wanted.text, None)
     assert reply.usage.to_dict() == {
         "prompt_tokens": len(wanted.prompt_token_ids),
         "completion_tokens": 16,
         "total_tokens": len(wanted.prompt_token_ids) + 16,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    request = {"prompt": "the", "seed": -1, "temperature": 9, **MODEL}
+    assert len({server.client.completions.create(**request).choices[0].text for _ in range(5)}) == 5
+
+
+def test_a_replys_refusal_and_cached_tokens(server):
+    request = {"messages": user("Q" * 40), "max_tokens": 1, "n": 2, "logprobs": True, **MODEL}
+    first, second = (server.client.chat.completions.create(**request).to_dict() for _ in range(2))
+    choice = first["choices"][0]
+    assert choice["message"]["refusal"] is choice["logprobs"]["refusal"] is None
+    assert first["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+    whole_blocks = (first["usage"]["prompt_tokens"] - 1) // 16 * 16
+    assert second["usage"]["prompt_tokens_details"] == {"cached_tokens": whole_blocks}
+
+
+@pytest.mark.parametrize("length", [4096, 10**5, 10**6 + 1])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_prompt_gets_the_error_that_clients_look_for(server, length, stream):
+    client, text = server.client, "x" * length
+    for create, fields in [
+        (client.completions.create, {"prompt": ["a", text]}),
+        (client.chat.completions.create, {"messages": user(text)}),
+    ]:
+        with pytest.raises(
+            openai.BadRequestError, match="prompt is too long.*maximum context length is 4096"
+        ) as caught:
+            create(**MODEL, **fields, stream=stream)
+        assert (caught.value.code, caught.value.param) == ("context_length_exceeded", *fields)
 
 
 @pytest.mark.parametrize(
@@ -158,10 +189,12 @@ def test_chat_logprobs(server, offline, count):
     )
     wanted = offline.chat(user("a"), logprobs=count, **options)
     entries = valid(reply).choices[0].logprobs.content
-    for entry, token, found in zip(entries, wanted.token_ids, wanted.logprobs, strict=True):
+    pairs = zip(wanted.token_ids, wanted.logprobs, strict=True)
+    in_text = [(token, found) for token, found in pairs if decode(offline.tokenizer, [token])]
+    for entry, (token, found) in zip(entries, in_text, strict=True):
         assert entry.logprob == found[token]
         assert [one.logprob for one in entry.top_logprobs] == sorted(found.values())[::-1][:count]
-    spelled = b"".join(bytes(one.bytes or []) for one in entries)
+    spelled = b"".join(bytes(one.bytes) for one in entries)
     assert spelled.decode(errors="replace") == wanted.text
 
 
@@ -177,17 +210,47 @@ def test_the_clients_stream_helper_adds_up_to_the_whole_reply(server):
         ]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_offsets_count_what_is_in_the_text_and_not_what_the_tokenizer_adds(kind):
-    from tinyengine.server.replies import Spelling
-
-    tokenizer, text = toy_tokenizer(kind), "ab the 中 a</s>"
-    tokens = tokenizer.encode(text)
-    offsets = Spelling(tokenizer).offsets([*tokens, 5], text)
-    spelled = {
-        offset: Spelling(tokenizer).text(t) for t, offset in zip(tokens, offsets, strict=False)
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("ending", ["eos", "stop", "stop_token_ids"])
+def test_the_bytes_of_chat_logprobs_join_to_the_content(server, offline, ending, stream):
+    whole = offline.chat(user("a"), max_tokens=40)
+    extra = {
+        "eos": {"logit_bias": {"1": 100}},
+        "stop": {"stop": whole.text[20:24]},
+        "stop_token_ids": {"stop_token_ids": [whole.token_ids[9]]},
     }
-    assert (spelled[2], spelled[10], offsets[-1]) == (" the", "</s>", len(text))
+    request = {"messages": user("a"), "temperature": 0, "logprobs": True, "stream": stream}
+    reply = server.client.chat.completions.create(**MODEL, **request, extra_body=extra[ending])
+    choices = [valid(part).choices[0] for part in (reply if stream else [reply])]
+    content = "".join((c.delta if stream else c.message).content for c in choices)
+    spelled = [bytes(e.bytes) for c in choices if c.logprobs for e in c.logprobs.content]
+    assert b"".join(spelled).decode() == content and all(spelled)
+    assert choices[-1].finish_reason == "stop" and bool(content) == (ending != "eos")
+
+
+def test_a_clients_text_stays_text_and_a_final_answer_is_continued(server, offline):
+    def prompt_tokens(messages, **extra):
+        reply = server.client.chat.completions.create(
+            **MODEL, messages=messages, max_tokens=1, extra_body=extra
+        )
+        return reply.usage.prompt_tokens
+
+    assert prompt_tokens(user("</s>")) == prompt_tokens(user("wxyz"))
+    begun = [*user("a"), {"role": "assistant", "content": "["}]
+    continued = len(offline.tokenizer.encode("user: a\nassistant: ["))
+    as_in_vllm = {"continue_final_message": True, "add_generation_prompt": False}
+    assert prompt_tokens(begun) == prompt_tokens(begun, **as_in_vllm) == continued
+    closed = prompt_tokens(begun, continue_final_message=False)
+    assert closed == prompt_tokens(begun, add_generation_prompt=True) == continued + len("\nbot:")
+
+
+def test_no_reasoning_effort_switches_thinking_off(serving):
+    with serving() as server:
+        server.llm.tokenizer.chat_template += "{% if enable_thinking is false %}12345{% endif %}"
+        request = {"messages": user("a"), "max_tokens": 1, **MODEL}
+        plain = server.client.chat.completions.create(**request)
+        off = server.client.chat.completions.create(**request, reasoning_effort="none")
+    assert off.usage.prompt_tokens == plain.usage.prompt_tokens + 5
 
 
 def test_template_variables_parts_and_the_developer_role(serving, make_llm, text_model):
@@ -204,10 +267,34 @@ def test_template_variables_parts_and_the_developer_role(serving, make_llm, text
 
 
 @pytest.mark.parametrize("options", [{"max_model_len": 208}, {"num_blocks": 13}], ids=str)
-def test_a_chat_with_no_limit_runs_until_the_room_ends(serving, options):
+def test_what_is_advertised_fits(serving, options):
     with serving(**options) as server:
-        reply = server.client.chat.completions.create(**MODEL, messages=user("a"), temperature=0)
-    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (208, "length")
+        client, greedy = server.client, {"temperature": 0, **MODEL}
+        assert client.models.list().data[0].max_model_len == 208
+        for reply in (
+            client.chat.completions.create(messages=user("a"), **greedy),
+            client.chat.completions.create(messages=user("a"), max_tokens=208, **greedy),
+            client.completions.create(prompt=[5] * 207, max_tokens=208, **greedy),
+        ):
+            assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (208, "length")
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 208"):
+            client.completions.create(prompt=[5] * 208, **greedy)
+
+
+def test_a_chat_with_no_limit_ends_when_its_logprobs_reach_theirs(server, monkeypatch):
+    monkeypatch.setattr("tinyengine.server.bodies.MAX_LOGPROBS", 60)
+    request = {"n": 2, "logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
+    reply = server.client.chat.completions.create(**MODEL, messages=user("a"), **request)
+    assert reply.usage.completion_tokens * 3 == 60
+
+
+def test_a_large_reply_comes_in_pieces_that_join_to_the_same(server, monkeypatch):
+    request = {"prompt": "é the", "echo": True, "logprobs": 3, "n": 3, "seed": 1, **MODEL}
+    whole = server.client.completions.with_raw_response.create(**request)
+    monkeypatch.setattr("tinyengine.server.replies.PIECE", 50)
+    pieces = server.client.completions.with_raw_response.create(**request)
+    assert "content-length" in whole.headers and pieces.headers["transfer-encoding"] == "chunked"
+    assert pieces.parse().choices == whole.parse().choices
 
 
 def test_the_events_on_the_wire(server):

@@ -31,6 +31,10 @@ def test_a_signal_ends_it_cleanly_with_requests_open(text_model, how):
             stream = send(port, "/v1/completions", many | {"stream": True}, headers).getresponse()
             assert stream.readline().startswith(b"data: ")
             plain = send(port, "/v1/completions", many, headers)
+            halves = [
+                send(port, "/v1/completions", "{", headers | {"Content-Length": "9"})
+                for _ in range(3)
+            ]
             queued = re.compile(r"waiting_requests [12]\d\d")
             wait_until(lambda: queued.search(ask(port, "/metrics", headers=headers)[1]))
             it.send_signal(how)
@@ -39,6 +43,7 @@ def test_a_signal_ends_it_cleanly_with_requests_open(text_model, how):
                 503,
                 "the server is shutting down",
             )
+            assert [half.getresponse().status for half in halves] == [503] * 3
             assert b"shutting down" in stream.read()
             assert (it.communicate(timeout=PATIENCE), it.returncode) == (("", ""), 0)
         finally:
@@ -54,7 +59,13 @@ def test_a_port_in_use_is_one_line_before_the_model_is_looked_for(capsys):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--api-key", ""], "not empty"), (["--apikey=sesame"], "--api-key"), (["--port=-1"], "port")],
+    [
+        (["--api-key", ""], "not empty"),
+        (["--apikey=sesame"], "--api-key"),
+        (["--port=-1"], "port"),
+        (["--api-key=sesame", "--no-api-key"], "not allowed with"),
+        (["a", "--model", "b"], "two models"),
+    ],
 )
 def test_a_bad_flag_is_named_and_a_key_is_not_repeated(capsys, flags, cause):
     assert main(["serve", *flags]) == 2
@@ -62,14 +73,41 @@ def test_a_bad_flag_is_named_and_a_key_is_not_repeated(capsys, flags, cause):
     assert cause in error and "sesame" not in error
 
 
-@pytest.mark.parametrize(("key", "warns"), [([], True), (["--api-key", "sesame"], False)])
-def test_another_host_without_a_key_warns(toy, capsys, monkeypatch, key, warns):
-    class Public(socket.socket):  # it is never bound
-        def getsockname(self):
-            return "192.0.2.1", 8000
+@pytest.fixture
+def served(text_model, capsys, monkeypatch):
+    """served(address, *flags) is the server that would have run there, and what was printed."""
 
-    monkeypatch.setattr(serve, "_listen", lambda host, port: Public())
-    monkeypatch.setattr(signal, "signal", lambda *args: None)
-    assert main(["serve", "--model", str(toy()), "--dtype", "float64", *key]) == 2
-    error = capsys.readouterr().err
-    assert ("warning: anyone" in error) == warns and "has no tokenizer" in error
+    def start(address, *flags):
+        class Unbound(socket.socket):
+            def getsockname(self):
+                return address, 8000
+
+        servers = []
+        monkeypatch.setattr(serve, "_listen", lambda host, port: Unbound())
+        monkeypatch.setattr(signal, "signal", lambda *args: None)
+        monkeypatch.setattr("uvicorn.Server.run", lambda server, _: servers.append(server))
+        assert main(["serve", str(text_model), "--dtype", "float64", *flags]) == 0
+        return servers[0], capsys.readouterr().out
+
+    monkeypatch.delenv(serve.KEY_VARIABLE, raising=False)
+    return start
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
+def test_beyond_loopback_it_makes_a_key_and_prints_it(served, address):
+    (first, shown), (second, _) = served(address), served(address)
+    assert len(first.guard.key) > 32 and first.guard.key != second.guard.key
+    assert f"API key: {first.guard.key}\n" in shown
+
+
+@pytest.mark.parametrize(
+    ("address", "flags", "key"),
+    [
+        ("127.0.0.1", [], None),
+        ("0.0.0.0", ["--no-api-key"], None),
+        ("0.0.0.0", ["--api-key", "sesame"], "sesame"),
+    ],
+)
+def test_otherwise_it_makes_none_and_prints_none(served, address, flags, key):
+    server, shown = served(address, *flags)
+    assert server.guard.key == key and len(shown.splitlines()) == 1

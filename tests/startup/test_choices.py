@@ -11,12 +11,16 @@ from torch.utils._pytree import tree_map
 
 from tests.attention.dense import make_spec
 from tests.attention.flashinfer_stand_in import need_flashinfer
-from tests.devices import need_triton, on_each_device
+from tests.checkpoints import read_tensors, write_tensors
+from tests.devices import need_dtype, need_triton, on_each_device
 from tests.helpers import ids, random_prompts
 from tests.runner.stale_bugs import host_counter, rebinding
 from tinyengine import SamplingParams
 from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
+from tinyengine.kernels.torch_ops import TORCH_KERNELS
+from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.models.layers import Head
 from tinyengine.startup import choices
 from tinyengine.startup.self_check import check_backend
 
@@ -234,12 +238,15 @@ def test_a_planted_wrong_triton_kernel_is_caught(device, op, start, monkeypatch)
 @on_each_device
 def test_no_ordinary_request_waits_for_a_capture(device, start, toy, expected):
     need_triton(device)
-    llm = start(max_num_seqs=3, num_blocks=40, mega_step_size=2)
+    llm = start(kernels="auto", max_num_seqs=3, num_blocks=40, mega_step_size=2)
     before = dict(llm.engine.runner.graphs.graphs)
-    assert sorted(len(window.active) for window, _ in before.values()) == [1, 2, 4]
+    assert sorted(len(window.active) for window, _ in before.values()) == sorted([1, 2, 4] * 3)
     prompts = random_prompts(2, 9, 270)
     params = [SamplingParams(max_tokens=n, stop_token_ids=range(n - 3)) for n in (7, 5, 3)]
     assert ids(llm.generate(prompts, params)) == expected(toy(), prompts, params)
+    mixed = [SamplingParams(max_tokens=2, temperature=t) for t in (0, 1, 0.5)]
+    for options in ({}, {"top_p": 0.5}, {"top_k": 3}):
+        llm.generate(random_prompts(2, 3, 4), mixed, **options)
     assert llm.engine.runner.graphs.graphs == before
 
 
@@ -299,3 +306,30 @@ LLM({str(toy())!r}, device="cpu", attention_backend="triton")
     result = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert result.stdout.strip() == str(expected(toy(), PROMPTS, PARAMS)), result.stderr
     assert "ValueError: attention_backend='triton': it needs triton" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("stored", "capability", "chosen"),
+    [
+        (torch.float16, (9, 0), torch.float16),
+        (torch.bfloat16, (9, 0), torch.bfloat16),
+        (torch.float32, (8, 0), torch.bfloat16),
+        (torch.bfloat16, (7, 5), torch.float16),
+    ],
+)
+def test_a_float16_checkpoint_stays_float16_on_a_gpu(
+    folder, monkeypatch, stored, capability, chosen
+):
+    write_tensors(folder, {name: one.to(stored) for name, one in read_tensors(folder).items()})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert choices.choose_dtype("auto", torch.device("cuda"), open_checkpoint(folder)) == chosen
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_logits_of_a_half_precision_model_are_not_rounded_to_it(device, dtype):
+    need_dtype(device, dtype)
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(rows, 64, generator=generator).to(device, dtype) for rows in (3, 200))
+    logits = Head(TORCH_KERNELS, weight, dtype)(x)
+    torch.testing.assert_close(logits, (x.double() @ weight.double().T).float(), atol=1e-4, rtol=0)

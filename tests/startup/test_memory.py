@@ -1,4 +1,4 @@
-"""The size of the KV cache on a GPU, with the card's free memory made up."""
+"""The size of the KV cache with the amount of free memory made up."""
 
 from itertools import accumulate
 from types import SimpleNamespace
@@ -75,6 +75,26 @@ def test_the_estimate_covers_what_a_real_step_allocates(lengths, make_llm, toy):
 
 def test_the_pool_is_no_larger_than_the_requests_can_fill(pool_gib):
     assert pool_gib(60, max_num_seqs=2) == 2
+
+
+@pytest.mark.parametrize(
+    ("blocks_of_memory", "asked_for", "context"),
+    [
+        (10**6, None, 32768),
+        (4000, None, 16000),
+        (1000, None, 8192),
+        (100, None, 1280),
+        (4000, 32768, 32768),
+    ],
+)
+def test_on_a_cpu_the_context_fits_the_pool(
+    make_llm, toy, monkeypatch, blocks_of_memory, asked_for, context
+):
+    monkeypatch.setattr(memory, "available_memory", lambda _: blocks_of_memory * 16384)
+    monkeypatch.setattr(builder, "working_memory", lambda *_: 0)
+    llm = make_llm(toy(max_position_embeddings=32768), max_model_len=asked_for)
+    assert llm.max_model_len == context == 16 * llm.engine.scheduler.num_blocks
+    assert llm.generate([1], max_tokens=32768, stop_token_ids=range(200)).finish_reason == "stop"
 
 
 def test_a_pool_that_cannot_fit_is_refused(pool_gib):

@@ -60,10 +60,10 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     _check(args)
     config = EngineConfig(**engine_options)
     device = choose_device(config.device)
-    dtype = choose_dtype(config.dtype, device)
     shapes = args.random_weights
     if shapes == []:
         shapes = list(SHAPES)[: 1 if device.type == "cpu" else 2]
+    dtype = choose_dtype(config.dtype, device, None if shapes else open_checkpoint(args.model))
     rows = []
     machine = measure_machine(device, dtype)
     setting = {
@@ -138,7 +138,7 @@ class Bench:
         self.checkpoint = open_checkpoint(model)
         self.tokenizer = self.checkpoint.load_tokenizer()
         self.device = choose_device(self.config.device)
-        self.dtype = choose_dtype(self.config.dtype, self.device)
+        self.dtype = choose_dtype(self.config.dtype, self.device, self.checkpoint)
         self.comparable = self.device.type == "cpu" and self.dtype == torch.float32
         mode, by_default = self.config.graph_mode, self.comparable or self.device.type == "cuda"
         self.has_graphs = by_default if mode == "auto" else mode != "off"

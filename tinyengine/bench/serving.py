@@ -5,9 +5,10 @@ import http.client
 import json
 import multiprocessing
 import socket
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -68,7 +69,9 @@ async def _arrive(llm: LLM, workload: Workload, times: list[float], is_paced: bo
 
 def over_http(folder: Path, workload: Workload, options: Fields, repeats: int) -> Iterator[Fields]:
     """Streaming clients, each sending its next request when the last ends, beside `generate`."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    from tinyengine.server.connection import listen
+
+    with listen("127.0.0.1", 0) as listener:
         port, context = listener.getsockname()[1], multiprocessing.get_context("spawn")
         server = context.Process(target=_serve, args=(folder, options, listener), daemon=True)
         server.start()
@@ -99,23 +102,28 @@ def _clients(port: int, workload: Workload) -> Attempt:
     fields: Fields = {"temperature": 0, "max_tokens": workload.max_tokens, "stream": True}
     fields |= {"stream_options": {"include_usage": True}}
 
+    client, connections = threading.local(), ExitStack()
+
+    def connect() -> None:
+        """Each client keeps its connection from one request to the next, as real ones do."""
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        client.connection = connections.enter_context(closing(connection))
+
     def request(number: int) -> list[int]:
         sent, body = run.elapsed(), json.dumps(fields | {"prompt": workload.prompts[number]})
-        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-            connection.request(
-                "POST", "/v1/completions", body, {"Content-Type": "application/json"}
-            )
-            for line in connection.getresponse():
-                event = json.loads(line.removeprefix(b"data: ")) if b"{" in line else {}
-                if "error" in event:
-                    raise RuntimeError(f"the server said: {event['error']['message']}")
-                if event.get("choices"):
-                    run.deliveries[number].append(run.elapsed() - sent)
-                elif event:
-                    count = event["usage"]["completion_tokens"]
+        headers = {"Content-Type": "application/json"}
+        client.connection.request("POST", "/v1/completions", body, headers)
+        for line in client.connection.getresponse():
+            event = json.loads(line.removeprefix(b"data: ")) if b"{" in line else {}
+            if "error" in event:
+                raise RuntimeError(f"the server said: {event['error']['message']}")
+            if event.get("choices"):
+                run.deliveries[number].append(run.elapsed() - sent)
+            elif event:
+                count = event["usage"]["completion_tokens"]
         return [0] * count  # the API gives no token ids
 
-    with ThreadPoolExecutor(workload.at_a_time) as clients:
+    with connections, ThreadPoolExecutor(workload.at_a_time, initializer=connect) as clients:
         run.tokens = list(clients.map(request, range(len(workload.prompts))))
     run.seconds = run.elapsed()
     return run

@@ -1,52 +1,149 @@
-"""Complete prompts. One prompt is streamed; several are printed in order as they finish."""
+"""Complete prompts. One prompt is streamed; several are written as they finish."""
 
 import argparse
 import json
+import signal
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, BinaryIO
 
 from tinyengine.cli.options import add_flags, given
-from tinyengine.cli.prompt_file import PromptRow, errors_at, read_prompt_file
+from tinyengine.cli.output_file import VERSION, fingerprint, open_output
+from tinyengine.cli.prompt_file import read_prompt_file
+from tinyengine.cli.prompt_row import PromptRow, errors_at, make_row
 from tinyengine.cli.terminal import show
-from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
+from tinyengine.config import SAMPLING_OPTIONS, EngineConfig, SamplingParams
 from tinyengine.frontend import calls
-from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.chat import ChatOptions
+from tinyengine.frontend.generation import Generation, all_samples
 from tinyengine.frontend.option_names import advice
+from tinyengine.interrupts import uninterrupted
 from tinyengine.llm import LLM
+from tinyengine.loading.checkpoint import open_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompts", nargs="*", metavar="PROMPT")
-    parser.add_argument(
-        "--prompts-file", metavar="FILE", help="a .txt, .jsonl or .json, or - for standard input"
-    )
-    parser.add_argument("--encoding", help="the file's encoding, if it is not UTF-8, -16 or -32")
-    parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message")
-    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+    add = parser.add_argument
+    add("prompts", nargs="*", metavar="PROMPT")
+    add("--prompts-file", metavar="FILE", help="a .txt, .jsonl or .json, or - for standard input")
+    add("--encoding", help="the file's encoding, if it is not UTF-8, -16 or -32")
+    add("--chat", action="store_true", help="send each prompt as a user's message")
+    add("--json", action="store_true", help="print one JSON object a line")
+    add("--output", metavar="FILE", help="append those objects to FILE, and skip the rows it has")
     add_flags(parser, "sampling options", SAMPLING_OPTIONS)
 
 
+class Writer:
+    """Writes each sample once: to the output file if there is one, and else to standard output."""
+
+    def __init__(self, rows: list[PromptRow], job: str | None) -> None:
+        self.rows, self.job = rows, job  # with no job, the output is plain text
+        self.file: BinaryIO | None = None
+        self.written: set[tuple[int, int]] = set()  # each sample's index and number
+
+    def missing(self) -> list[int]:
+        return [
+            index
+            for index, row in enumerate(self.rows)
+            if any((index, number) not in self.written for number in range(row.params.n))
+        ]
+
+    def write(self, index: int, generation: Generation) -> None:
+        """Those of the row's samples that have finished, and are not written yet."""
+        for number, sample in enumerate(generation.samples):
+            if (index, number) in self.written or not (completion := sample.completion_if_done()):
+                continue
+            if self.job:
+                place = {"index": index, "sample": number, "extra": self.rows[index].extra}
+                line = json.dumps(
+                    asdict(completion) | place | {"version": VERSION, "job": self.job}
+                )
+            else:
+                line = f"[{index}.{number}]" if generation.followers else f"[{index}]"
+                line += f" {completion}"
+            with uninterrupted():  # or a line could be cut short, or written twice
+                if self.file:
+                    self.file.write(f"{line}\n".encode())
+                    self.file.flush()
+                else:
+                    show(line)
+                self.written.add((index, number))
+
+
 def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
-    rows = _read_rows(args)
-    with LLM(args.model, **engine_options) as llm:
-        generations = [_prepare(llm, row, args.chat) for row in rows]
-        if len(rows) == 1 and rows[0].params.n == 1 and not args.json:
-            with closing(calls.Stream(llm.dispatcher, generations[0])) as pieces:
-                for piece in pieces:
-                    show(piece, end="")
-            show("")
-            return 0
-        with closing(calls.complete(llm.dispatcher, generations, use_tqdm=True)) as results:
-            for index, result in enumerate(results):
-                samples = result if isinstance(result, list) else [result]
-                for number, completion in enumerate(samples):
-                    place = {"index": index, "sample": number, "extra": rows[index].extra}
-                    label = f"[{index}.{number}]" if len(samples) > 1 else f"[{index}]"
-                    text = f"{label} {completion}"
-                    show(json.dumps(asdict(completion) | place) if args.json else text)
+    rows, job = _read_rows(args), None
+    if args.json or args.output is not None:
+        job = fingerprint(rows, open_checkpoint(args.model), EngineConfig(**engine_options))
+    writer = Writer(rows, job)
+    with ExitStack() as stack:
+        if job and args.output is not None:
+            writer.file, writer.written = stack.enter_context(open_output(args.output, job))
+        if missing := writer.missing():
+            llm = stack.enter_context(LLM(args.model, **engine_options))
+            generations = {index: _prepare(llm, rows[index]) for index in missing}
+            if len(rows) == 1 and rows[0].params.n == 1 and not job:
+                _stream(llm, generations[0])
+                return 0
+            with _exit_on_sigterm():
+                _complete(llm, generations, writer)
+    if writer.file:
+        show(
+            f"tinyengine: {args.output} has all {len(rows)} rows; {len(missing)} ran now",
+            file=sys.stderr,
+        )
     return 0
+
+
+def _stream(llm: LLM, generation: Generation) -> None:
+    with closing(calls.Stream(llm.dispatcher, generation, use_tqdm=True)) as pieces:
+        for piece in pieces:
+            show(piece, end="")
+    show("")
+
+
+def _complete(llm: LLM, generations: dict[int, Generation], writer: Writer) -> None:
+    """Run the rows. However that ends, every one that has finished is written."""
+    indices, batch = list(generations), list(generations.values())
+    ended, num_printed = set(), 0
+    try:
+        with closing(calls.as_ended(llm.dispatcher, batch, use_tqdm=True)) as positions:
+            for position in positions:
+                if writer.file:
+                    writer.write(indices[position], batch[position])
+                    continue
+                ended.add(position)
+                while num_printed in ended:  # standard output keeps the order of the input
+                    writer.write(indices[num_printed], batch[num_printed])
+                    num_printed += 1
+        # One row's error, such as logits that are not finite, has not held up the others.
+        if error := next((sample.error for sample in all_samples(batch) if sample.error), None):
+            raise error
+    except BaseException as error:
+        if isinstance(error, BrokenPipeError):  # nobody is left to write to
+            raise
+        with uninterrupted():
+            for index, generation in generations.items():
+                writer.write(index, generation)
+            count = f"{len(writer.rows) - len(writer.missing())} of {len(writer.rows)} rows"
+            remedy = (
+                "the same command runs the rest"
+                if writer.file
+                else "--output FILE can resume a job"
+            )
+            show(f"tinyengine: stopped with {count} written; {remedy}", file=sys.stderr)
+        raise
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM, which `timeout` and job schedulers send, ends Python with no clean-up."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _read_rows(args: argparse.Namespace) -> list[PromptRow]:
@@ -54,28 +151,21 @@ def _read_rows(args: argparse.Namespace) -> list[PromptRow]:
     if bool(args.prompts) == (args.prompts_file is not None):
         raise ValueError("give either prompts or --prompts-file")
     if args.prompts:
-        return [
-            PromptRow(f"prompt {index}", params, text) for index, text in enumerate(args.prompts)
-        ]
-    rows = read_prompt_file(args.prompts_file, args.encoding, params)
+        rows = [make_row(f"prompt {i}", {"prompt": p}, params) for i, p in enumerate(args.prompts)]
+    else:
+        rows = read_prompt_file(args.prompts_file, args.encoding, params)
     for key in dict.fromkeys(k for row in rows for k, v in row.extra.items() if v is not None):
         if hint := advice(key, SAMPLING_OPTIONS):  # a slip, or a column with a similar name
             show(f"tinyengine: {key!r} is not an option, and has no effect{hint}", file=sys.stderr)
-    return rows
+    return [row.for_the_model(args.chat) for row in rows]
 
 
-def _prepare(llm: LLM, row: PromptRow, chat: bool) -> Generation:
-    messages = row.messages
-    if chat and messages is None:
-        messages = [{"role": "user", "content": row.prompt}]
+def _prepare(llm: LLM, row: PromptRow) -> Generation:
     with errors_at(row.where):
-        if messages is not None:
-            generation = llm.intake.from_chat(messages, row.params, **row.chat_options)
-        elif any(row.chat_options.values()):
-            raise ValueError(
-                f'{" and ".join(row.chat_options)} can go only with "messages" or --chat'
-            )
-        else:
+        if row.messages is None:
             generation = llm.intake.from_prompt(row.prompt, row.params)
+        else:
+            options = ChatOptions(**row.chat_options)
+            generation = llm.intake.from_chat(row.messages, row.params, options)
     generation.rename(row.where)
     return generation

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tinyengine import __version__
 from tinyengine.bench import command as bench
 from tinyengine.cli import generate, serve, verify
 from tinyengine.cli.options import add_flags, given
@@ -45,12 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # No abbreviations: one that works today would break when a similar flag is added.
     parser = Parser(prog="tinyengine", description="A small LLM engine.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"tinyengine {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (command, summary) in COMMANDS.items():
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.add_argument(
-            "--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)"
-        )
+        sub.add_argument("--model", help=f"a Hub id or a folder (default: {DEFAULT_MODEL})")
         command.add_arguments(sub)
         add_flags(sub, "engine options", ENGINE_OPTIONS)
 
@@ -63,4 +63,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         name = extra.partition("=")[0]  # its value might be a key
         hint = advice(name, [flag.lstrip("-") for flag in flags], prefix="--")
         raise ValueError(f"unknown argument {name}{hint}")
+    models = {args.model, getattr(args, "positional_model", None)} - {None}
+    if len(models) > 1:
+        raise ValueError("MODEL and --model name two models; give one")
+    args.model = models.pop() if models else DEFAULT_MODEL
     return args

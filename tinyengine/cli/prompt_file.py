@@ -4,44 +4,20 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tinyengine.config import SAMPLING_OPTIONS, SamplingParams
-from tinyengine.frontend.option_names import advice, is_meant_as_option
+from tinyengine.cli.prompt_row import PromptRow, errors_at, make_row
+from tinyengine.config import SamplingParams
 
 MAX_BYTES = 256 * 2**20
 MAX_PROMPTS = 100_000
 MAX_NESTING = 32
 
-CHAT_OPTIONS = ("tools", "chat_template_kwargs")
-KEYS = ("prompt", "messages", *CHAT_OPTIONS, *SAMPLING_OPTIONS)
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 SPACE = re.compile(r"\s*")
-
-
-@dataclass(frozen=True)
-class PromptRow:
-    """Exactly one of `prompt` and `messages` is set."""
-
-    where: str  # how errors name it
-    params: SamplingParams
-    prompt: Any = None
-    messages: Any = None
-    chat_options: dict[str, Any] = field(default_factory=dict)
-    extra: dict[str, Any] = field(default_factory=dict)  # a data set's own columns
-
-
-@contextmanager
-def errors_at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{where}: {error}") from error
 
 
 def read_prompt_file(name: str, encoding: str | None, defaults: SamplingParams) -> list[PromptRow]:
@@ -62,7 +38,7 @@ def read_prompt_file(name: str, encoding: str | None, defaults: SamplingParams) 
         raise ValueError(f"{name} holds no prompts")
     if len(found) > MAX_PROMPTS:
         raise ValueError(f"{name} is over the limit of {MAX_PROMPTS:,} prompts; split it")
-    return [_make_row(f"{name}, line {line}", fields, defaults) for line, fields in found]
+    return [make_row(f"{name}, line {line}", fields, defaults) for line, fields in found]
 
 
 def _decode(data: bytes, encoding: str | None, name: str) -> str:
@@ -116,31 +92,6 @@ def _json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
         position = _skip_space(text, position)
         if text.startswith(",", position):
             position = _skip_space(text, position + 1)
-
-
-def _make_row(where: str, fields: Any, defaults: SamplingParams) -> PromptRow:
-    with errors_at(where):
-        if not isinstance(fields, dict):
-            raise TypeError('expected an object such as {"prompt": "..."}')
-        extra = {key: value for key, value in fields.items() if key not in KEYS}
-        for key, value in extra.items():
-            if value is not None and is_meant_as_option(key, KEYS):
-                hint = advice(key, KEYS) or "; give an engine option as a flag"
-                raise ValueError(f"a row cannot set {key!r}{hint} (rename it if it is a column)")
-        # Tools that export tables write null for an empty cell, and then 5.0 for 5.
-        options: dict[str, Any] = {
-            key: int(value) if type(value) is float and value.is_integer() else value
-            for key, value in fields.items()
-            if value is not None and key in KEYS
-        }
-        prompt, messages = options.pop("prompt", None), options.pop("messages", None)
-        if (prompt is None) == (messages is None):
-            hints = [advice(key, KEYS[:2]) for key in extra if prompt is None]
-            hint = next(filter(None, hints), "")
-            raise ValueError(f'a row needs either "prompt" or "messages", and not both{hint}')
-        chat_options = {key: options.pop(key) for key in CHAT_OPTIONS if key in options}
-        params = replace(defaults, **options) if options else defaults
-        return PromptRow(where, params, prompt, messages, chat_options, extra)
 
 
 def _skip_space(text: str, position: int) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tinyengine.cli.options import add_flags, given
-from tinyengine.cli.prompt_file import errors_at
+from tinyengine.cli.prompt_row import errors_at
 from tinyengine.cli.terminal import show
 from tinyengine.completion import Completion, output_hash
 from tinyengine.config import EngineConfig, SamplingParams

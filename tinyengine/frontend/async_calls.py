@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tinyengine.completion import Completion
-from tinyengine.frontend.calls import progress_bar
+from tinyengine.frontend.calls import keeping_results, progress_bar
 from tinyengine.frontend.dispatcher import Dispatcher
-from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.generation import Generation, all_samples
 from tinyengine.kernels.launch import release_threads
 
 
@@ -36,7 +36,7 @@ class AsyncCalls:
     async def complete(
         self, generations: Sequence[Generation], use_tqdm: bool = False
     ) -> list[Completion | list[Completion]]:
-        with progress_bar(generations, use_tqdm):
+        with keeping_results(generations), progress_bar(generations, use_tqdm):
             async with self._running(generations) as (samples, news):
                 for sample in samples:
                     while not sample.has_ended():
@@ -75,7 +75,7 @@ class AsyncCalls:
             with suppress(RuntimeError):  # the loop has closed, which must not fail the step
                 loop.call_soon_threadsafe(news.set)
 
-        samples = [sample for generation in generations for sample in generation.samples]
+        samples = all_samples(generations)
         for sample in samples:
             sample.on_news = wake
         self.dispatcher.submit(generations)

@@ -41,14 +41,18 @@ class Detokenizer:
         self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.utf8.decode(b"".join(reversed(tail)))
         self.at_start = not tail
+        self.carried = self.utf8.getstate()[0]  # those bytes
+        self.added: list[bytes] = []  # by each token; the server's logprobs report them
 
     def add(self, token: int) -> str:
         """Return the text that this token makes final. Sets `stopped` at a stop string."""
         if token in self.marks:
+            self.added.append(b"")
             return self._release(self.marks[token], self.num_to_hold)
         data = self._bytes(token)
         if data and self.at_start:
             data, self.at_start = token_bytes(self.tokenizer, token, at_start=True), False
+        self.added.append(data)
         return self._release(self.utf8.decode(data), self.num_to_hold)
 
     def flush(self) -> str:

@@ -6,13 +6,14 @@ waiting steps the engine for all. So Ctrl-C, a debugger and a profiler work as i
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 
 from tinyengine.engine import Engine
-from tinyengine.frontend.forks import drop_lost_threads
 from tinyengine.frontend.generation import Generation
 from tinyengine.frontend.pacing import Pacer
 from tinyengine.phases import profiler_range, watch_phases
@@ -33,6 +34,9 @@ class Dispatcher:
         self._guard = threading.RLock()  # held only to start a turn
         self._cut_short = False
         self._pid = os.getpid()
+        # For a server's health check.
+        self.last_step_failed = False
+        self.step_started: float | None = None  # on `time.monotonic`'s clock, while one runs
 
     def submit(self, generations: Sequence[Generation]) -> None:
         """The one way in. It never waits. Whoever submits must `cancel` in the end."""
@@ -98,10 +102,17 @@ class Dispatcher:
                 self._drop(generation)
 
     def _step(self) -> None:
-        if torch.autograd._profiler_enabled():
-            with watch_phases(self.engine, self, profiler_range):
-                return self._advance()
-        return self._advance()
+        is_profiled = torch.autograd._profiler_enabled()
+        try:
+            self.step_started = time.monotonic()
+            with watch_phases(self.engine, self, profiler_range) if is_profiled else nullcontext():
+                self._advance()
+            self.last_step_failed = False
+        except Exception:
+            self.last_step_failed = True
+            raise
+        finally:
+            self.step_started = None
 
     def _advance(self) -> None:
         pacer = self._pacer
@@ -172,6 +183,5 @@ class Dispatcher:
     def _is_lost_to_a_fork(self) -> bool:
         """The thread that had the turn does not exist in a child, so its turn will never end."""
         if self._pid != os.getpid() and not self._turn.locked():
-            drop_lost_threads()
             self._guard, self._pid = threading.RLock(), os.getpid()
         return self._pid != os.getpid()

@@ -1,6 +1,6 @@
 """How a `Completion` is put together from the engine's updates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tinyengine.completion import Completion
 from tinyengine.frontend.detokenizer import Detokenizer
@@ -42,6 +42,10 @@ class Generation:
 
     def has_ended(self) -> bool:
         return bool(self.finish_reason or self.error)
+
+    def is_complete(self) -> bool:
+        """Whether every sample of the prompt has its completion."""
+        return all(sample.finish_reason and not sample.error for sample in self.samples)
 
     def add(self, update: RequestUpdate) -> int:
         """Take the update's tokens up to a stop string, and return how many came after it."""
@@ -95,3 +99,7 @@ class Generation:
     def result(self) -> Completion | list[Completion]:
         """What a call gives for this prompt."""
         return [one.completion() for one in self.samples] if self.followers else self.completion()
+
+
+def all_samples(generations: Iterable[Generation]) -> list[Generation]:
+    return [sample for generation in generations for sample in generation.samples]

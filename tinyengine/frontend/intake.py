@@ -10,10 +10,10 @@ from typing import Any
 
 from tinyengine.config import MAX_STOPS, SAMPLING_OPTIONS, SamplingParams, check_number
 from tinyengine.engine import Engine
-from tinyengine.frontend.chat import end_of_turn
+from tinyengine.frontend.chat import ChatOptions, end_of_turn
 from tinyengine.frontend.generation import Generation
 from tinyengine.frontend.option_names import check_option_names
-from tinyengine.frontend.prompts import PromptEncoder
+from tinyengine.frontend.prompts import ContextLengthError, PromptEncoder, check_leaves_room
 from tinyengine.scheduler.request import Request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -26,28 +26,32 @@ class Intake:
         self.encoder, self.eos, self.engine = encoder, eos, engine
         self.request_ids = itertools.count()
 
-    def from_prompt(self, prompt: Any, params: SamplingParams) -> Generation:
-        return self._from_ids(self.encoder.encode(prompt), params, self.eos)
+    @property
+    def context_length(self) -> int:
+        """The longest prompt plus output that both the model and the KV cache can hold."""
+        scheduler = self.engine.scheduler
+        return min(self.encoder.max_model_len, scheduler.num_blocks * scheduler.config.block_size)
 
-    def from_chat(
-        self,
-        messages: Any,
-        params: SamplingParams,
-        tools: Any = None,
-        chat_template_kwargs: Any = None,
-        within_pool: bool = False,
+    def from_prompt(
+        self, prompt: Any, params: SamplingParams, within_pool: bool = False
     ) -> Generation:
         """With `within_pool`, a `max_tokens` that the pool cannot hold is cut, and not refused."""
-        prompt = self.encoder.encode_chat(messages, tools, chat_template_kwargs)
-        if within_pool:
-            scheduler = self.engine.scheduler
-            room = scheduler.num_blocks * scheduler.config.block_size - len(prompt)
-            params = replace(params, max_tokens=max(1, min(params.max_tokens, room)))
-        return self._from_ids(prompt, params, [*self.eos, *end_of_turn(self.encoder.tokenizer)])
+        return self._from_ids(self.encoder.encode(prompt), params, self.eos, within_pool)
+
+    def from_chat(
+        self, messages: Any, params: SamplingParams, options: ChatOptions, within_pool: bool = False
+    ) -> Generation:
+        prompt = self.encoder.encode_chat(messages, options)
+        eos = [*self.eos, *end_of_turn(self.encoder.tokenizer)]
+        return self._from_ids(prompt, params, eos, within_pool)
 
     def _from_ids(
-        self, prompt: list[int], params: SamplingParams, eos: Sequence[int]
+        self, prompt: list[int], params: SamplingParams, eos: Sequence[int], within_pool: bool
     ) -> Generation:
+        if within_pool:
+            check_leaves_room(len(prompt), self.context_length)
+            room = self.context_length - len(prompt)
+            params = replace(params, max_tokens=min(params.max_tokens, room))
         params = self._settle(params, len(prompt), eos)
         first = self._new_generation(prompt, params)
         if params.n > 1 and not params.temperature:
@@ -108,7 +112,8 @@ def take_each(
         except (TypeError, ValueError) as error:
             if len(items) == 1:
                 raise
-            kind = TypeError if isinstance(error, TypeError) else ValueError
+            kinds = (ContextLengthError, TypeError, ValueError)
+            kind = next(kind for kind in kinds if isinstance(error, kind))
             raise kind(f"prompt {index}: {error}") from error.__cause__
         generations[-1].rename(f"prompt {index}")
     return generations

@@ -7,9 +7,11 @@ import reprlib
 from collections.abc import Iterable, Sequence
 
 from tinyengine.config import ENGINE_OPTIONS, SAMPLING_OPTIONS
+from tinyengine.frontend.chat import CHAT_OPTIONS
 
 # Options of vLLM, transformers and the hosted APIs -> what does their job here.
 EQUIVALENTS = {
+    "add_generation_prompt": "continue_final_message",
     "attn_implementation": "attention_backend",
     "device_map": "device",
     "do_sample": "temperature",
@@ -44,7 +46,7 @@ LACKING = """
     bad_words bad_words_ids allowed_token_ids logits_processors
     guided_decoding structured_outputs response_format tool_choice generation_config detokenize
     skip_special_tokens spaces_between_special_tokens include_stop_str_in_output add_special_tokens
-    truncate_prompt_tokens chat_template add_generation_prompt continue_final_message
+    truncate_prompt_tokens chat_template
     tensor_parallel_size data_parallel_size quantization kv_cache_dtype swap_space cpu_offload_gb
     enable_chunked_prefill enable_lora lora_request trust_remote_code tokenizer_mode download_dir
 """.split()  # noqa: SIM905
@@ -58,6 +60,8 @@ def check_option_names(names: Iterable[str], known: Sequence[str]) -> None:
             raise TypeError(f"{name} is an engine option: pass it to LLM()")
         if name in SAMPLING_OPTIONS:
             raise TypeError(f"{name} is a sampling option: pass it to generate()")
+        if name in CHAT_OPTIONS:
+            raise TypeError(f"{name} is an option for a conversation: pass it to chat()")
         raise TypeError(f"unknown option {reprlib.repr(name)}{advice(name, known)}")
 
 
@@ -67,25 +71,27 @@ def advice(name: str, known: Iterable[str], prefix: str = "") -> str:
     def spell(option: str) -> str:
         return prefix + option.replace("_", "-") if prefix else repr(option)
 
-    if foreign := _same_letters([*EQUIVALENTS, *LACKING]).get(_letters(name)):
+    if foreign := _same_letters([*EQUIVALENTS, *LACKING]).get(letters(name)):
         if foreign in LACKING:
             return "; tinyengine has no equivalent"
         return f"; tinyengine's nearest equivalent is {spell(EQUIVALENTS[foreign])}"
-    ours, letters = _same_letters(known), _letters(name)
-    close = [one for one in ours if len(letters) > 3 and one.startswith(letters)]
-    close += difflib.get_close_matches(letters, ours, cutoff=0.8)
+    ours, typed = _same_letters(known), letters(name)
+    close = [one for one in ours if len(typed) > 3 and one.startswith(typed)]
+    close += difflib.get_close_matches(typed, ours, cutoff=0.8)
     return f"; did you mean {spell(ours[close[0]])}?" if close else ""
 
 
 @functools.lru_cache(1024)  # every row of a file asks about the same few columns
 def is_meant_as_option(name: str, known: tuple[str, ...]) -> bool:
     """Whether it is anyone's option, in any case, with or without dashes."""
-    return _letters(name) in _same_letters([*known, *ENGINE_OPTIONS, *EQUIVALENTS, *LACKING])
+    others = [*ENGINE_OPTIONS, *CHAT_OPTIONS, *EQUIVALENTS, *LACKING]
+    return letters(name) in _same_letters([*known, *others])
 
 
 def _same_letters(names: Iterable[str]) -> dict[str, str]:
-    return {_letters(name): name for name in names}
+    return {letters(name): name for name in names}
 
 
-def _letters(name: str) -> str:
+def letters(name: str) -> str:
+    """The name in lower case, without dashes, underscores or spaces."""
     return re.sub(r"[-_\s]", "", name).lower()

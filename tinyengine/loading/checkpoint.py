@@ -8,7 +8,7 @@ from typing import Any
 
 from tinyengine.interrupts import uninterrupted
 from tinyengine.loading.families import parse_config
-from tinyengine.loading.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
+from tinyengine.loading.files import damaged, one_line, read_json, refuse_lfs_pointer
 from tinyengine.loading.refusals import MERGE, OWN_CODE
 from tinyengine.loading.source import GGUF, Source, find_source
 from tinyengine.models.config import ModelConfig
@@ -52,13 +52,15 @@ class Checkpoint:
         if not present:
             return None
         try:
-            with quietly():
-                tokenizer = AutoTokenizer.from_pretrained(
-                    self.folder,
-                    config=self.transformers_config,
-                    trust_remote_code=False,
-                    local_files_only=True,
-                )
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder,
+                config=self.transformers_config,
+                trust_remote_code=False,
+                local_files_only=True,
+                # Large Mistral tokenizers from before transformers 5 split words in the wrong
+                # places. transformers knows which they are, and leaves all others alone.
+                fix_mistral_regex=True,
+            )
             if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what it makes of no files
                 raise ValueError("its vocabulary is missing")
         except Exception as error:  # the tokenizers library raises plain Exceptions

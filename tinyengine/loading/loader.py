@@ -8,6 +8,7 @@ from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.loading.families import FAMILIES
 from tinyengine.loading.weights import Weights
 from tinyengine.models.base import Model
+from tinyengine.progress import ProgressBar
 
 
 def load_model(
@@ -22,8 +23,14 @@ def load_model(
     all_layers = range(config.num_hidden_layers)
 
     # A dry run finds a missing, misshapen or extra tensor before gigabytes are read.
-    dry_run = Weights(checkpoint.weight_files, dtype, torch.device("meta"))
+    dry_run, sizes = Weights(checkpoint.weight_files, dtype, torch.device("meta")), list[int]()
+    dry_run.on_read = sizes.append
     family(config, dry_run, TORCH_KERNELS, all_layers)
     dry_run.check_all_used()
+
+    layer_ids = layer_ids or all_layers
+    total = sum(sizes) * len(layer_ids) // len(all_layers)  # for a stage, an estimate
     weights = Weights(checkpoint.weight_files, dtype, device)
-    return family(config, weights, kernels, all_layers if layer_ids is None else layer_ids)
+    with ProgressBar(total=total, desc="Loading weights", unit="B", unit_scale=True) as bar:
+        weights.on_read = bar.update
+        return family(config, weights, kernels, layer_ids)

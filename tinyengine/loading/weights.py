@@ -1,7 +1,8 @@
 """Read a checkpoint's tensors one at a time, checking each against what the model expects."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from pathlib import Path
 
@@ -27,9 +28,10 @@ class Weights:
 
     def __init__(self, files: Iterable[Path], dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
+        self.on_read: Callable[[int], object] = lambda num_bytes: None
         self.locations: dict[str, tuple[Path, str]] = {}  # our name -> file, name in the file
         for file in files:
-            for key in _weight_keys(file):
+            for key in _weight_types(file):
                 name = WRAPPERS.sub("", key).removeprefix("model.").removeprefix("transformer.")
                 if name in self:
                     raise ValueError(
@@ -78,9 +80,11 @@ class Weights:
             if found != shape:
                 raise ValueError(f"the tensor {key!r} has shape {found}, not {shape}; {MISMATCH}")
             if self.device.type == "meta":
-                return torch.empty(shape, dtype=FLOAT_TYPES[kind], device="meta")
-            # A copy, since the tensor maps a file that someone may overwrite while we run.
-            return tensors.get_tensor(key).to(self.device, copy=True)
+                tensor = torch.empty(shape, dtype=FLOAT_TYPES[kind], device="meta")
+            else:  # a copy, since the tensor maps a file that someone may overwrite while we run
+                tensor = tensors.get_tensor(key).to(self.device, copy=True)
+        self.on_read(tensor.nbytes)
+        return tensor
 
     def _explain_missing(self, name: str) -> str:
         for found, (_, key) in self.locations.items():
@@ -92,7 +96,13 @@ class Weights:
         return MISMATCH
 
 
-def _weight_keys(file: Path) -> list[str]:
+def stored_dtype(files: Iterable[Path]) -> torch.dtype:
+    """The dtype that most of the tensors were saved in. config.json may name another, or none."""
+    counts = Counter(kind for file in files for kind in _weight_types(file).values())
+    return FLOAT_TYPES[max(counts, key=counts.__getitem__, default="F32")]
+
+
+def _weight_types(file: Path) -> dict[str, str]:
     """Opening a file reads its header only, and checks that against the file's length."""
     refuse_lfs_pointer(file)
     try:
@@ -106,4 +116,4 @@ def _weight_keys(file: Path) -> list[str]:
             raise ValueError(f"the tensor {key!r} in {file} is part of an adapter; {MERGE}")
         if kind not in FLOAT_TYPES:
             raise ValueError(f"the tensor {key!r} in {file} is {kind}: {QUANTISED}")
-    return keys
+    return kinds

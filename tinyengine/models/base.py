@@ -9,7 +9,7 @@ from torch import Tensor
 from tinyengine.attention.backend import Attend
 from tinyengine.kernels.interface import Kernels
 from tinyengine.models.config import ModelConfig
-from tinyengine.models.layers import AddNorm, Linear
+from tinyengine.models.layers import AddNorm, Head
 
 HEAD = "lm_head.weight"
 
@@ -36,7 +36,7 @@ class Model(ABC):
 
     embedding_name: str  # in a checkpoint
     norm: AddNorm
-    head: Linear
+    head: Head
 
     def __init__(
         self, config: ModelConfig, weights: Weights, kernels: Kernels, layer_ids: range
@@ -65,9 +65,9 @@ class Model(ABC):
         _, x = self.norm(hidden.reshape(-1, hidden.shape[-1]), None)
         return self.head(x).view(*hidden.shape[:-1], self.vocab_size)
 
-    def _load_head(self, weights: Weights) -> Linear:
+    def _load_head(self, weights: Weights) -> Head:
         """A stored head is used even if the config says that it is tied, as in transformers."""
         tied = self.config.tie_word_embeddings and HEAD not in weights
         name = self.embedding_name if tied else HEAD
         weight = weights.raw(name, self.vocab_size, self.hidden_size)
-        return Linear(self.kernels, weight, None, self.dtype)
+        return Head(self.kernels, weight, self.dtype)

@@ -33,6 +33,25 @@ class Linear:
         return self.kernels.product(x, self.weight, self.bias)
 
 
+class Head(Linear):
+    """The last matmul. Its results, the logits, are float32 even in a half-precision model.
+
+    GPT-2's logits are near -100, where two bfloat16 numbers are 0.5 apart. Rounding to those would
+    make many tokens tie, and change a probability by up to a quarter.
+    """
+
+    def __init__(self, kernels: Kernels, weight: Tensor, dtype: torch.dtype) -> None:
+        if weight.is_cpu:  # there, PyTorch has no matmul from half precision to float32
+            dtype = torch.promote_types(dtype, torch.float32)
+        super().__init__(kernels, weight, None, dtype)
+        self.dtype = dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.dtype.itemsize == 2:
+            return torch.mm(x, self.weight.T, out_dtype=torch.float32)
+        return super().__call__(x.to(self.dtype))
+
+
 @dataclass
 class AddNorm:
     """Adds a block's result to the residual stream. Returns the sum, and the next block's input."""

@@ -11,6 +11,8 @@ from tinyengine.pipeline.messages import Failure, Result, Work
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
 
 PATIENCE = 5  # seconds that the stages get, after a reset, to finish the plans that they had
+# A plan that takes longer counts as hung. A larger token budget than the default gets more time.
+DEADLINE_SECONDS, DEADLINE_TOKENS = 300, 256
 
 
 class PipelineRunner:
@@ -43,7 +45,14 @@ class PipelineRunner:
 
     def collect(self) -> ModelRunnerOutput:
         """Wait for the result of the oldest plan in flight."""
-        message = self.link.receive(self.epoch)
+        seconds = DEADLINE_SECONDS * max(1, self.config.token_budget / DEADLINE_TOKENS)
+        try:
+            message = self.link.receive(self.epoch, seconds)
+        except TimeoutError:
+            self.link.close()  # the next call starts new workers
+            raise RuntimeError(
+                f"a pipeline stage hangs: no result has come for {seconds:.0f} seconds"
+            ) from None
         if isinstance(message, Failure):
             raise message.exception()
         self.stats += message.stats

@@ -42,7 +42,9 @@ def start(job: Job, rendezvous: Rendezvous) -> tuple[StageRunner, Ring]:
     device, gpu = choose_stage_device(job)
     config, model = replace(job.config, device=str(device)), job.model_config
     num_stages = config.pipeline_parallel_size
-    settings = asdict(config) | {"dtype": str(choose_dtype(config.dtype, device)), "device": None}
+    checkpoint = job.checkpoint()
+    dtype = choose_dtype(config.dtype, device, checkpoint)
+    settings = asdict(config) | {"dtype": str(dtype), "device": None}
     settings["the model's shape"] = f"{model.num_hidden_layers} layers of width {model.hidden_size}"
 
     def ask_all(phase: str, num_blocks: int = 0) -> list[Report]:
@@ -60,7 +62,6 @@ def start(job: Job, rendezvous: Rendezvous) -> tuple[StageRunner, Ring]:
     gpus = [report.gpu for report in reports]
     num_sharing = gpus.count(gpu) if gpu else job.num_local_stages
     layer_ids = split_layers(model.num_hidden_layers, num_stages)[job.stage]
-    checkpoint = job.checkpoint()
     runner = load_runner(checkpoint, config, StageRunner, layer_ids, num_sharing, agree_on_blocks)
     ask_all("ready", runner.num_blocks)
     use_nccl = all(gpus) and len(set(gpus)) == num_stages  # it refuses two ranks on one card

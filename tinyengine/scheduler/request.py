@@ -38,6 +38,7 @@ class Request:
         self.block_hashes: list[bytes] = []  # of its full blocks, as far as anyone has asked
         self.num_cached_blocks = 0  # leading blocks that the prefix cache already knows
         self.num_found_blocks = 0  # those of them that it found there, and did not write
+        self.num_cached_tokens: int | None = None  # found there when it was first admitted
 
         # How much of the two lists the runner has been told. Plans carry only the rest.
         self.num_sent_tokens = 0

@@ -188,6 +188,8 @@ class Scheduler:
             self.running.append(request)
             request.num_computed_tokens = request.num_cached_blocks * self.config.block_size
             self.stats.cached_tokens += request.num_computed_tokens
+            if request.num_cached_tokens is None:
+                request.num_cached_tokens = request.num_computed_tokens
             shares[request] = min(request.num_tokens - request.num_computed_tokens, budget)
             budget -= shares[request]
         return shares

@@ -6,7 +6,9 @@ import logging
 import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing
+from itertools import chain
 from typing import Annotated, Any
 
 import uvicorn
@@ -16,14 +18,22 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from tinyengine.frontend.async_calls import Delivery
+from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.prompts import ContextLengthError
 from tinyengine.llm import LLM
+from tinyengine.server.alignment import Spelling
 from tinyengine.server.bodies import Body, ChatBody, CompletionBody
-from tinyengine.server.errors import ApiError, json_response
+from tinyengine.server.connection import Connection
+from tinyengine.server.errors import ApiError
 from tinyengine.server.guard import Guard
+from tinyengine.server.health import Health
 from tinyengine.server.metrics import Metrics
-from tinyengine.server.replies import ChatReply, CompletionReply, Json, Reply, Spelling
+from tinyengine.server.places import Places
+from tinyengine.server.replies import ChatReply, CompletionReply, Json, Reply, in_pieces
 
-MAX_OPEN_CHOICES = 1024  # running or waiting; a request has n for each of its prompts
+LARGE_BODY_BYTES = 2**15
+USE_INSTEAD = "use POST /v1/chat/completions for a conversation, or POST /v1/completions for a text"
 log = logging.getLogger("uvicorn.error")
 
 
@@ -39,9 +49,14 @@ class Routes:
     def __init__(self, llm: LLM, name: str) -> None:
         self.llm, self.name, self.started = llm, name, int(time.time())
         self.metrics, self.spelling = Metrics(llm), Spelling(llm.tokenizer)
-        self.num_open_choices = 0
+        self.places, self.checker = Places(), Health(llm)
+        # Tokenising a large body can take seconds. Those queue for one thread, and leave the
+        # others free for small ones.
+        self.for_large_bodies = ThreadPoolExecutor(1)
 
     async def health(self) -> Json:
+        if problem := await self.checker.problem():
+            raise ApiError(503, problem)
         return {"status": "ok"}
 
     async def prometheus(self) -> Response:
@@ -55,23 +70,23 @@ class Routes:
             message = f"there is no model {name[:200]!r} here, only {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
         fields = {"object": "model", "created": self.started, "owned_by": "tinyengine"}
-        return {"id": name, **fields, "max_model_len": self.llm.max_model_len}
+        return {"id": name, **fields, "max_model_len": self.llm.intake.context_length}
 
-    async def completions(self, body: CompletionBody, cleanup: Cleanup) -> Response:
-        return await self._answer(body, CompletionReply, cleanup)
+    async def completions(
+        self, body: CompletionBody, request: Request, cleanup: Cleanup
+    ) -> Response:
+        return await self._answer(body, CompletionReply, request, cleanup)
 
-    async def chat(self, body: ChatBody, cleanup: Cleanup) -> Response:
-        return await self._answer(body, ChatReply, cleanup)
+    async def chat(self, body: ChatBody, request: Request, cleanup: Cleanup) -> Response:
+        return await self._answer(body, ChatReply, request, cleanup)
 
-    async def _answer(self, body: Body, kind: type[Reply], cleanup: AsyncExitStack) -> Response:
+    async def _answer(
+        self, body: Body, kind: type[Reply], request: Request, cleanup: AsyncExitStack
+    ) -> Response:
         arrived = time.perf_counter()
         await self.model(body.model or self.name)
-        self._take_places(body.num_choices(), cleanup)
-        try:
-            generations = await asyncio.to_thread(body.take, self.llm.intake)
-        except (TypeError, ValueError) as error:
-            named = (name for name in body.model_fields_set if str(error).startswith(f"{name} "))
-            raise ApiError(400, str(error), next(named, None)) from error
+        booking = cleanup.enter_context(self.places.book(body.num_choices()))
+        booking.generations = generations = await self._take(body, len(await request.body()))
         for generation in generations:
             generation.is_paced = True  # streamed or not, since another request may come any time
         reply = kind(body, generations, self.name, self.spelling)
@@ -84,7 +99,24 @@ class Routes:
         except Exception as error:
             raise self._failure(error) from error
         self.metrics.request.observe(time.perf_counter() - arrived)
-        return await asyncio.to_thread(lambda: json_response(reply.whole()))  # it can be large
+        pieces = reply.whole()
+        first, second = await asyncio.to_thread(lambda: (next(pieces), next(pieces, None)))
+        if second is None:
+            return Response(first, media_type="application/json")
+        return StreamingResponse(chain([first, second], pieces), media_type="application/json")
+
+    async def _take(self, body: Body, num_bytes: int) -> list[Generation]:
+        threads = self.for_large_bodies if num_bytes > LARGE_BODY_BYTES else None
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                threads, body.take, self.llm.intake
+            )
+        except ContextLengthError as error:
+            param = "messages" if isinstance(body, ChatBody) else "prompt"
+            raise ApiError(400, str(error), param, "context_length_exceeded") from error
+        except (TypeError, ValueError) as error:
+            named = (name for name in body.model_fields_set if str(error).startswith(f"{name} "))
+            raise ApiError(400, str(error), next(named, None)) from error
 
     async def _events(self, reply: Reply, arrived: float) -> AsyncGenerator[str, None]:
         try:
@@ -94,7 +126,7 @@ class Routes:
                 async for delivery in deliveries:
                     if delivery.number == delivery.tokens.start == 0:
                         self.metrics.first_token.observe(time.perf_counter() - arrived)
-                    yield _event(reply.chunk(reply.choice(delivery)))
+                    yield await _delivery_event(reply, delivery)
                     await asyncio.sleep(0)  # many may be ready, and other requests must get a turn
             self.metrics.request.observe(time.perf_counter() - arrived)
             if reply.body.stream_options.include_usage:
@@ -102,19 +134,6 @@ class Routes:
         except Exception as error:  # the status has been sent, so the error is an event
             yield _event(self._failure(error).body)
         yield "data: [DONE]\n\n"
-
-    def _take_places(self, count: int, cleanup: AsyncExitStack) -> None:
-        if count > MAX_OPEN_CHOICES:
-            raise ApiError(400, f"prompts times n is {count}, and the limit is {MAX_OPEN_CHOICES}")
-        if self.num_open_choices + count > MAX_OPEN_CHOICES:
-            message = f"the queue has no room: it holds {MAX_OPEN_CHOICES} choices; try again soon"
-            raise ApiError(429, message, code="rate_limit_exceeded")
-
-        def add(change: int) -> None:
-            self.num_open_choices += change
-
-        add(count)
-        cleanup.callback(add, -count)
 
     def _failure(self, error: Exception) -> ApiError:
         if self.llm.dispatcher.closed:
@@ -127,11 +146,21 @@ def _event(data: Json) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
+async def _delivery_event(reply: Reply, delivery: Delivery) -> str:
+    if delivery.sample.request.params.logprobs is None:
+        return _event(reply.chunk(reply.choice(delivery)))
+    # An echoed prompt's logprobs make one large event, which must not block the event loop.
+    text = await asyncio.to_thread(lambda: "".join(in_pieces(reply.chunk(reply.choice(delivery)))))
+    return f"data: {text}\n\n"
+
+
 async def _refuse(request: Request, error: Any) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         param = ".".join(map(str, first["loc"][1:])) if first["type"] != "json_invalid" else ""
         error = ApiError(400, f"{param or 'the body'}: {first['msg']}", param or None)
+    elif isinstance(error, HTTPException) and error.status_code == 404:
+        error = ApiError(404, f"there is no route {request.url.path[:200]!r} here; {USE_INSTEAD}")
     elif isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
     elif not isinstance(error, ApiError):  # uvicorn logs it
@@ -154,12 +183,22 @@ def new_app(llm: LLM, name: str, key: str | None, is_local: bool) -> Guard:
 
 class Server(uvicorn.Server):
     def __init__(self, llm: LLM, name: str, key: str | None, is_local: bool) -> None:
-        # No access log: a client may put its key in a URL.
-        options: dict[str, Any] = {"log_level": "warning", "access_log": False, "lifespan": "off"}
-        app = new_app(llm, name, key, is_local)
-        super().__init__(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=5, **options))
-        self.llm = llm
+        self.llm, self.guard = llm, new_app(llm, name, key, is_local)
+        config = uvicorn.Config(
+            self.guard,
+            # Left at "auto", these three would depend on which optional packages are installed.
+            loop="asyncio",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,  # a client may put its key in a URL
+            timeout_graceful_shutdown=5,
+        )
+        super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.to_thread(self.llm.close)  # open requests get a 503, and need no waiting for
+        # Open requests get a 503, and need no waiting for.
+        self.guard.shutting_down.set()
+        await asyncio.to_thread(self.llm.close)
         await super().shutdown(sockets)

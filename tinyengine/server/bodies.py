@@ -1,19 +1,20 @@
 """The two kinds of request, as OpenAI's schema has them, and the engine's requests for each."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tinyengine.config import MAX_INT, SAMPLING_OPTIONS, SamplingParams
-from tinyengine.frontend.generation import Generation
+from tinyengine.frontend.chat import ChatOptions, template_words
+from tinyengine.frontend.generation import Generation, all_samples
 from tinyengine.frontend.intake import Intake, take_each
 from tinyengine.frontend.prompts import split_prompts
 from tinyengine.server.errors import ApiError
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
-MAX_ECHOED_LOGPROBS = 2**20  # each takes some 100 bytes, and `n` multiplies them for no work
+MAX_LOGPROBS = 2**20  # in one reply; each takes some 100 bytes until the reply has been sent
 
 # These go to `SamplingParams` as they are, and are checked there.
 PASSED_ON = {*SAMPLING_OPTIONS} - {"n", "max_tokens", "seed", "logprobs", "prompt_logprobs"}
@@ -29,16 +30,22 @@ NEUTRAL: dict[str, list[Any]] = {
     "suffix": [""],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "tools": [[]],
-    "functions": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
+    "tools": [[]],
+    "functions": [[]],
+    "verbosity": ["medium"],
     "min_tokens": [0],
     "use_beam_search": [False],
     "skip_special_tokens": [True],
-    "add_generation_prompt": [True],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "early_stopping": [False],
+    "priority": [0],
+    "sanitize_control_tokens": [True],
     "echo": [False],
 }
+SWITCHED_OFF_BY = {"tools": "tool_choice", "functions": "function_call"}  # when that is "none"
 
 
 class StreamOptions(BaseModel):
@@ -68,14 +75,19 @@ class Body(BaseModel):
 
     def _params(self, **own: Any) -> SamplingParams:
         options: dict[str, Any] = {"temperature": 1.0, "n": self.n}
-        for name, value in (self.model_extra or {}).items():
+        extra = self.model_extra or {}
+        for name, value in extra.items():
+            is_off = name in SWITCHED_OFF_BY and extra.get(SWITCHED_OFF_BY[name]) == "none"
             if name in PASSED_ON:
                 options[name] = value
-            elif name not in IGNORED and value not in NEUTRAL.get(name, []):
+            elif not (name in IGNORED or is_off or value in NEUTRAL.get(name, [])):
                 raise ApiError(400, f"{name[:80]!r} is not supported", name[:80], "unsupported")
+        if options.get("stop") in ("", [""]):  # a form's empty field
+            del options["stop"]
         if options.get("top_p") == 0:  # only the likeliest token is left
             options["top_p"] = 1e-30
-        seed = None if self.seed is None else self.seed % 2**63
+        # -1 asks for a random seed, as in vLLM and llama.cpp.
+        seed = None if self.seed is None or self.seed == -1 else self.seed % 2**63
         return SamplingParams(**options, **own, seed=seed)
 
 
@@ -100,12 +112,9 @@ class CompletionBody(Body):
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
         )
-        generations = take_each(intake.from_prompt, self.prompts(), params, {})
-        if params.prompt_logprobs is not None:
-            num_tokens = self.n * sum(len(generation.prompt) for generation in generations)
-            if (count := num_tokens * (1 + params.prompt_logprobs)) > MAX_ECHOED_LOGPROBS:
-                message = f"echo would give {count} logprobs; the limit is {MAX_ECHOED_LOGPROBS}"
-                raise ApiError(400, message, "echo")
+        take = partial(intake.from_prompt, within_pool=True)
+        generations = take_each(take, self.prompts(), params, {})
+        _check_logprobs(generations, self.logprobs, self.echo)
         return generations
 
 
@@ -115,17 +124,53 @@ class ChatBody(Body):
     max_tokens: int | None = Field(None, ge=1, le=MAX_INT)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None  # vLLM's clients send its opposite with that
+    reasoning_effort: Literal["none"] | None = None
 
     def take(self, intake: Intake) -> list[Generation]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        limit = self.max_completion_tokens or self.max_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        params = self._params(max_tokens=limit or MAX_INT, logprobs=logprobs)
-        # "developer" is OpenAI's newer name for a role that open models know as "system".
-        system = {"role": "system"}
-        messages = [m | system if m.get("role") == "developer" else m for m in self.messages]
-        variables = self.chat_template_kwargs
-        take = partial(intake.from_chat, chat_template_kwargs=variables, within_pool=not limit)
-        return take_each(take, [messages], params, {})
+        most = MAX_INT if logprobs is None else MAX_LOGPROBS // (self.n * (1 + logprobs))
+        limit = self.max_completion_tokens or self.max_tokens or most
+        params = self._params(max_tokens=limit, logprobs=logprobs)
+        options = ChatOptions(None, self._variables(intake.encoder.tokenizer), self._continues())
+        take = partial(intake.from_chat, options=options, within_pool=True)
+        generations = take_each(take, [self.messages], params, {})
+        _check_logprobs(generations, logprobs, echo=False)
+        return generations
+
+    def _variables(self, tokenizer: Any) -> dict[str, Any]:
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        # A model that can reason has one of these switches in its template.
+        switches, words = (
+            {"enable_thinking": False, "reasoning_effort": "none"},
+            template_words(tokenizer),
+        )
+        return {k: v for k, v in switches.items() if k in words} | self.chat_template_kwargs
+
+    def _continues(self) -> bool | None:
+        if self.add_generation_prompt is None:
+            return self.continue_final_message
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            message = "exactly one of add_generation_prompt and continue_final_message must be true"
+            raise ApiError(400, message, "add_generation_prompt")
+        return not self.add_generation_prompt
+
+
+def _check_logprobs(generations: list[Generation], num_best: int | None, echo: bool) -> None:
+    if num_best is None:
+        return
+    requests = [sample.request for sample in all_samples(generations)]
+    num_tokens = sum(one.max_len if echo else one.params.max_tokens for one in requests)
+    if (count := num_tokens * (1 + num_best)) > MAX_LOGPROBS:
+        field = "echo" if echo else "logprobs"
+        raise ApiError(
+            400,
+            f"{field} would give up to {count:,} logprobs, and the limit is {MAX_LOGPROBS:,}; "
+            "ask for fewer choices, tokens or logprobs",
+            field,
+        )

@@ -1,9 +1,14 @@
 """OpenAI's error objects."""
 
 import json
-from typing import Any
 
 from fastapi import Response
+
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
 class ApiError(Exception):
@@ -17,10 +22,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return json_response(self.body, self.status, headers.get(self.status))
-
-
-def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    # All ASCII, since a message may quote a request's lone surrogate, which UTF-8 cannot hold.
-    return Response(json.dumps(body), status, headers, "application/json")
+        # All ASCII, since a message may quote a request's lone surrogate, which UTF-8 cannot hold.
+        return Response(
+            json.dumps(self.body), self.status, HEADERS.get(self.status), "application/json"
+        )

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import product
 
 import torch
 
 from tinyengine.attention.backend import AttentionBackend
-from tinyengine.config import EngineConfig
+from tinyengine.config import EngineConfig, SamplingParams
+from tinyengine.forks import drop_lost_threads
 from tinyengine.kernels.interface import next_power_of_two
 from tinyengine.loading.checkpoint import Checkpoint, open_checkpoint
 from tinyengine.loading.loader import load_model
@@ -20,6 +23,13 @@ from tinyengine.scheduler.scheduler import Scheduler
 from tinyengine.startup import choices
 from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, working_memory
 
+# Python's default, the server's default, and the server's with top-k or top-p.
+USUAL_SAMPLING = (
+    SamplingParams(),
+    SamplingParams(temperature=1),
+    SamplingParams(temperature=1, top_p=0.9),
+)
+
 
 def new_scheduler(config: EngineConfig, num_blocks: int) -> Scheduler:
     return (OverlapScheduler if config.async_scheduling else Scheduler)(config, num_blocks)
@@ -31,8 +41,9 @@ def open_model(
 ) -> Model:
     """A folder's or Hub id's model, with no engine around it. The options are the engine's."""
     config = EngineConfig(device=device, dtype=dtype, kernels=kernels)
+    drop_lost_threads()
     checkpoint, where = open_checkpoint(model), choices.choose_device(config.device)
-    precision = choices.choose_dtype(config.dtype, where)
+    precision = choices.choose_dtype(config.dtype, where, checkpoint)
     chosen = choices.choose_kernels(config.kernels, precision, where)
     return load_model(checkpoint, precision, where, kernels=chosen)
 
@@ -66,7 +77,7 @@ def load_runner(
     room = choose_num_blocks(config, spec, cached_layers, max_model_len, reserve)
     runner = assemble(model, config, max_model_len, agree_on_blocks(room), backend, runner_class)
     if runner.graphs and backend.takes_any_length and choices.is_gpu(device):
-        _capture_greedy_graphs(runner)
+        _capture_usual_graphs(runner)
     return runner
 
 
@@ -88,12 +99,13 @@ def assemble(
 
 
 @torch.inference_mode()
-def _capture_greedy_graphs(runner: ModelRunner) -> None:
-    """One for each batch size, so that no ordinary request has to wait for a capture."""
+def _capture_usual_graphs(runner: ModelRunner) -> None:
+    """One for each batch size and usual sampling, so that no ordinary request waits for one."""
     config = runner.config
     most_rows = min(config.max_num_seqs, config.token_budget, runner.num_blocks)
     # The largest goes first, so that the others fit in the memory that it took.
     sizes = [2**n for n in reversed(range(next_power_of_two(most_rows).bit_length()))]
-    with ProgressBar(sizes, desc="Capturing graphs", unit="graph") as bar:
-        for size in bar:
-            runner._prepare_window([runner.batch.padding] * size, 1)
+    graphs = list(product(sizes, USUAL_SAMPLING))
+    with ProgressBar(graphs, desc="Capturing graphs", unit="graph") as bar:
+        for size, params in bar:
+            runner._prepare_window([replace(runner.batch.padding, params=params)] * size, 1)

@@ -16,6 +16,7 @@ from tinyengine.kernels.card import why_unusable
 from tinyengine.kernels.interface import Kernels
 from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
+from tinyengine.loading.weights import stored_dtype
 from tinyengine.models.base import Model
 from tinyengine.runner.graphs import CpuGraphs, StepGraphs
 from tinyengine.startup.self_check import NewRunner, check_backend, check_graphs, check_kernels
@@ -42,19 +43,23 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu")
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint | None) -> torch.dtype:
+    """`checkpoint` is None for weights that are yet to be made."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type != "cuda":
         return torch.float32
+    # bfloat16 has three bits less than float16, so it would round every weight of such a model.
+    if checkpoint and stored_dtype(checkpoint.weight_files) == torch.float16:
+        return torch.float16
     return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
 
 
 def attention_spec(
     checkpoint: Checkpoint, config: EngineConfig, device: torch.device
 ) -> AttentionSpec:
-    model, dtype = checkpoint.config, choose_dtype(config.dtype, device)
+    model, dtype = checkpoint.config, choose_dtype(config.dtype, device, checkpoint)
     heads = model.num_attention_heads, model.num_key_value_heads, model.head_dim
     return AttentionSpec(*heads, config.block_size, dtype, device)
 

@@ -11,7 +11,9 @@ from tinyengine.kernels.scoring import SCORED_AT_ONCE
 from tinyengine.models.base import Model
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-CPU_POOL_TOKENS = 8192
+# On a CPU the pool holds this many tokens. It grows to hold one full context, but unless
+# `max_model_len` asks for that, only within a share of the memory, which other programs need too.
+CPU_POOL_TOKENS, CPU_CONTEXT_SHARE = 8192, 0.25
 # Of what is free after loading: the larger share, or less if `working_memory` needs the room.
 MIN_POOL_SHARE, MAX_POOL_SHARE = 0.4, 0.8
 
@@ -26,7 +28,12 @@ def choose_num_blocks(
         affordable = max(1, int(budget) // _block_bytes(spec, num_layers))
         num_blocks = min(affordable, config.max_num_seqs * config.blocks_for(max_model_len))
         if spec.device.type != "cuda":
-            num_blocks = min(num_blocks, config.blocks_for(CPU_POOL_TOKENS))
+            context = config.blocks_for(max_model_len)
+            if config.max_model_len is None:
+                context = min(
+                    context, int(CPU_CONTEXT_SHARE * free) // _block_bytes(spec, num_layers)
+                )
+            num_blocks = min(num_blocks, max(context, config.blocks_for(CPU_POOL_TOKENS)))
     check_pool_fits(num_blocks, spec, num_layers)
     return num_blocks
 

@@ -11,10 +11,14 @@ NBVAL := --nbval --nbval-current-env --nbval-cell-timeout 600 --nbval-sanitize-w
 OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo serve book rebuild-book engine site test test-offline lint gpu-report
+.PHONY: demo serve book rebuild-book engine site test test-all test-offline lint gpu-report
 
 demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
+	@printf '\nWhat a window of decode steps buys, as medians of five rounds. The gain is largest\n'
+	@printf 'where a step is short, as it is for the small model here and for SmolLM2 on a GPU.\n\n'
+	@$(BIN)/tinyengine bench --workload windows --random-weights llama-8m smollm2-135m \
+		--batch-size 1 --repeats 5
 
 # Flags go in ARGS, such as ARGS="--port 9000".
 serve: .venv/.serve
@@ -38,15 +42,18 @@ site: .venv/.book
 		--doctree-dir build/doctrees . site
 	@echo "Open site/index.html"
 
-# The notebooks go first: their run leaves the frames that the site and its tests need.
 test: lint
 	$(PYTEST) --dist loadfile $(NBVAL) book/*.ipynb
-	$(MAKE) site
-	$(PYTEST) tests tinyengine --doctest-modules
+	$(PYTEST) tests tinyengine --doctest-modules -m "not slow"
 
-# The tests that need no model from the Hub.
+# Also the site, the browser, and compiling for other CPUs and for GPUs.
+test-all: test
+	$(MAKE) site
+	$(PYTEST) tests -m slow
+
+# The quick tests that need no model from the Hub.
 test-offline: lint
-	HF_HUB_OFFLINE=1 $(PYTEST) tests tinyengine --doctest-modules -m "not download"
+	HF_HUB_OFFLINE=1 $(PYTEST) tests tinyengine --doctest-modules -m "not slow and not download"
 
 # The GPU tests and the benchmark's ladder, written to gpu-report.md.
 gpu-report: .venv/.engine

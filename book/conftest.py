@@ -1,6 +1,5 @@
-"""Under nbval, give each notebook cells that draw its explorers' frames and move their controls.
+"""Under nbval, give each notebook one more cell, which moves its explorers' controls.
 
-They run in the chapter's own kernel, so neither the site nor the widgets need a second run.
 With --twice, the chapter's cells then run again, last first, and must give the same outputs.
 """
 
@@ -34,7 +33,6 @@ def pytest_make_collect_report(collector):
         outputs = [output for item in report.result for output in item.cell.outputs]
         num_shown = sum(map(frames.is_explorer, outputs))
         audit = f"from support.audit import move_all_controls\nmove_all_controls({num_shown})"
-        watch, save = frames.extra_cells(collector.path)
 
         def again(item):
             same = {"cell": item.cell, "cell_num": item.cell_num, "options": item.options}
@@ -42,6 +40,5 @@ def pytest_make_collect_report(collector):
 
         # In this order, a cell meets every name that a later one has changed.
         repeats = [*map(again, reversed(report.result))] * collector.config.getoption("twice")
-        report.result.insert(0, extra("Watch", watch))
-        report.result += [extra("Frames", save), extra("Explorers", audit), *repeats]
+        report.result += [extra("Explorers", audit), *repeats]
     return report

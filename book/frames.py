@@ -3,8 +3,7 @@
 python book/frames.py          # the chapters whose code has changed since their frames were drawn
 python book/frames.py 03 07    # those of them whose file names start so
 
-A chapter runs between two more cells, which `extra_cells` gives. `conftest.py` adds the same two
-under nbval, so after `make test` has run the book there is nothing left to draw.
+A chapter runs between two more cells, which `extra_cells` gives.
 """
 
 import hashlib

@@ -11,7 +11,7 @@ from tests.helpers import random_prompts
 from tinyengine import LLM
 from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.loading.loader import load_model
-from tinyengine.reference import Reference
+from tinyengine.verification.reference import Reference
 
 (PROMPT,) = random_prompts(24)
 INDEX = "model.safetensors.index.json"

@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 
 from tinyengine import LLM
 from tinyengine.models.toy import save_toy_model
-from tinyengine.reference import Reference
+from tinyengine.verification.reference import Reference
 
 
 def pytest_configure():

@@ -1,11 +1,11 @@
 import random
 from collections import Counter
 
-from tinyengine.loading import families
+from tinyengine import models
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
-FAMILIES = list(families.FAMILIES)
+FAMILIES = list(models.FAMILIES)
 
 
 def random_prompts(*lengths, seed=0, vocab_size=200):

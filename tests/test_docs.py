@@ -1,8 +1,6 @@
-"""The docs' links lead somewhere, and the API page lists what is offered."""
+"""The docs' links lead somewhere, and the API page lists the public names."""
 
 import ast
-import importlib
-import json
 import re
 from dataclasses import fields
 from inspect import signature
@@ -13,7 +11,6 @@ import pytest
 import tinyengine
 from tinyengine.config import EngineConfig
 from tinyengine.protocol import Stats
-from tinyengine.scheduler.request import Request
 
 ROOT = Path(__file__).parents[1]
 API = (ROOT / "docs/api.md").read_text()
@@ -75,45 +72,6 @@ def test_each_function_and_member_exists_and_takes_the_arguments_shown(make_llm)
                 member = getattr(owner, name)
                 if shown := re.findall(r"(?:^|, )(\w+)", arguments):
                     assert set(shown) <= set(signature(member).parameters), name
-
-
-def test_each_engine_part_has_the_members_promised(make_llm):
-    engine = make_llm().engine
-    scheduler, runner = engine.scheduler, engine.runner
-    scheduler.add_request(request := Request(0, [1], tinyengine.SamplingParams()))
-    instances = {
-        "Engine": engine,
-        "Scheduler": scheduler,
-        "pool": scheduler.pool,
-        "config": scheduler.config,
-        "Request": request,
-        "ModelRunner": runner,
-        "model": runner.model,
-        "batch": runner.batch,
-        "update": runner.batch.update(scheduler.schedule())[0],
-    }
-    for path, what, members in table("Engine parts"):
-        if path:
-            module = importlib.import_module(f"tinyengine.{names(path)[0]}")
-        for name in names(what):
-            kind = getattr(module, name) if what.startswith("`") else None
-            owner = instances.get(name, kind)
-            assert [member for member in names(members) if not hasattr(owner, member)] == [], name
-
-
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("book/*.ipynb")), ids=lambda p: p.stem)
-def test_the_api_page_lists_what_a_chapter_imports(notebook):
-    cells = json.loads(notebook.read_bytes())["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    tree = ast.parse(re.sub(r"^show_source\(.*?\)$", "", code, flags=re.MULTILINE | re.DOTALL))
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    imported = {
-        alias.name
-        for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("tinyengine")
-        for alias in node.names
-    }
-    assert (imported & used) - API_WORDS == set()
 
 
 def test_the_policy_on_the_extending_page_runs_and_keeps_the_contract(make_llm):

@@ -36,9 +36,12 @@ def seeded_one_at_a_time(folder):
         return ids(llm.generate(PROMPTS, SEEDED))
 
 
-@pytest.mark.parametrize("block_size", [1, 4, 7, 16])
-@pytest.mark.parametrize("window", [1, 2, 5, 16, 32])
-@pytest.mark.parametrize("family", FAMILIES)
+# Windows and blocks meet in the scheduler and the metadata, which are the same for every family.
+SHAPES = [("llama", window, size) for window in (1, 2, 5, 16, 32) for size in (1, 4, 7, 16)]
+SHAPES += [(family, 16, 7) for family in FAMILIES if family != "llama"]
+
+
+@pytest.mark.parametrize(("family", "window", "block_size"), SHAPES)
 def test_scheduling_never_changes_the_answer(toy, make_llm, expected, family, window, block_size):
     folder = toy(family)
     greedy = expected(folder, PROMPTS, GREEDY)

@@ -98,7 +98,7 @@ def test_end_of_sequence_ids_count_as_stop_ids(folder, make_llm):
     assert llm.generate("a", stop_token_ids=range(MAX_STOPS)).finish_reason == "stop"
     others = range(2, MAX_STOPS + 2)
     assert llm.generate("a", stop_token_ids=others, ignore_eos=True).finish_reason == "stop"
-    with pytest.raises(ValueError, match="end-of-sequence ids.* 256, not 258"):
+    with pytest.raises(ValueError, match="EOS tokens.* 256, not 258"):
         llm.generate("a", stop_token_ids=others)
 
 

@@ -13,7 +13,7 @@ import tinyengine
 from tests.helpers import DISTILGPT2, ids, random_prompts
 from tests.toy_tokenizers import BOS, KINDS, decode, save_text_model, toy_tokenizer
 from tinyengine import LLM, Completion, SamplingParams, output_hash, shortcut
-from tinyengine.reference import Reference
+from tinyengine.verification.reference import Reference
 
 PROMPTS = random_prompts(5, 20, 9)
 EIGHT = SamplingParams(max_tokens=8)

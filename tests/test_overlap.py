@@ -9,10 +9,11 @@ from tests.devices import CUDA
 from tests.helpers import ids, random_prompts
 from tests.toy_tokenizers import save_text_model
 from tinyengine import LLM, SamplingParams, trace
+from tinyengine.frontend.generation import Generation
 from tinyengine.protocol import SCRATCH_BLOCK
-from tinyengine.runner import overlap
-from tinyengine.runner.overlap import OverlapRunner
-from tinyengine.scheduler.overlap import OverlapScheduler
+from tinyengine.runner.mega_step import Window
+from tinyengine.runner.model_runner import ModelRunner
+from tinyengine.scheduler.async_scheduler import AsyncScheduler
 from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
 
@@ -56,11 +57,11 @@ def work_runs(request, monkeypatch):
         return lambda: runner._read_back(results)
 
     if request.param == "at once":
-        monkeypatch.setattr(OverlapRunner, "launch", launch_at_once)
+        monkeypatch.setattr(ModelRunner, "launch", launch_at_once)
 
 
 def continuations(run):
-    """The steps that were planned before the one ahead of them had landed."""
+    """The steps that were planned before the one ahead of them was processed."""
     at = run.events.index
     return [n for n in range(1, len(run.steps)) if at(("schedule", n)) < at(("update", n - 1))]
 
@@ -113,7 +114,7 @@ def test_an_abort_in_the_middle_of_a_chain(folder, make_llm, expected):
         engine.scheduler.add_request(request)
     for _ in range(4):
         engine.step()
-    assert requests[0].num_plans_in_flight == 1
+    assert engine.scheduler.is_in_flight(requests[0])
     engine.scheduler.abort(0)
     engine.scheduler.add_request(requests[2])  # it gets the blocks that are still being written
     while engine.scheduler.requests:
@@ -132,7 +133,8 @@ def test_a_plan_is_launched_before_the_last_is_read_or_turned_into_text(
 
     note(llm.engine.runner, "launch")
     note(llm.engine.runner, "_read_back")
-    note(llm.dispatcher, "detokenize")
+    add = Generation.add
+    monkeypatch.setattr(Generation, "add", lambda *args: log.append("detokenize") or add(*args))
     with trace.record(llm) as run:
         llm.generate(PROMPTS[3], max_tokens=13)
     prompt, window = ["_read_back", "launch", "detokenize"], ["launch", "_read_back", "detokenize"]
@@ -172,8 +174,8 @@ def test_each_piece_of_carried_state_matters(folder, make_llm, params, monkeypat
             llm.generate(PROMPTS[::3], params[::3])
         return [step.forwards for step in run.steps]
 
-    right, state = recorded(), overlap._state
-    monkeypatch.setattr(overlap, "_state", lambda w: state(w)[:lost] + state(w)[lost + 1 :])
+    right, state = recorded(), Window.state
+    monkeypatch.setattr(Window, "state", lambda w: state(w)[:lost] + state(w)[lost + 1 :])
     assert recorded() != right
 
 
@@ -188,19 +190,10 @@ def test_a_launch_never_waits_for_the_device(make_llm, monkeypatch):
     assert engine.stats.forward_passes == 32
 
 
-@pytest.mark.parametrize("name", ["execute", "execute_window", "decode_step"])
-def test_a_method_of_your_own_is_still_called(folder, make_llm, expected, name):
-    llm, calls = make_llm(folder, async_scheduling=True, dtype="auto"), []
-    real = getattr(llm.engine.runner, name)
-    setattr(llm.engine.runner, name, lambda *args: calls.append(name) or real(*args))
-    assert ids(llm.generate(PROMPTS[3:4], LONG)) == expected(folder, PROMPTS[3:4], LONG)
-    assert len(calls) == {"execute": 6, "execute_window": 5, "decode_step": 69}[name]
-
-
 @pytest.mark.usefixtures("work_runs")
 def test_a_scheduler_that_chains_nothing_gives_the_same(folder, make_llm, params):
     llm = make_llm(folder, async_scheduling=True, max_num_batched_tokens=11)
-    assert isinstance(llm.engine.scheduler, OverlapScheduler)
+    assert isinstance(llm.engine.scheduler, AsyncScheduler)
     llm.engine.scheduler = Scheduler(llm.config, llm.engine.scheduler.num_blocks)
     assert_same(llm.generate(PROMPTS, params), make_llm(folder).generate(PROMPTS, params), 1e-9)
 
@@ -210,20 +203,6 @@ def test_a_policy_that_reorders_the_rows_breaks_the_chain(folder, make_llm, expe
     scheduler, schedule = llm.engine.scheduler, llm.engine.scheduler.schedule
     scheduler.schedule = lambda: scheduler.running.reverse() or schedule()
     assert ids(llm.generate(prompts, LONG)) == expected(folder, prompts, LONG)
-
-
-def test_a_wrapper_round_the_runner_is_not_bypassed(folder, make_llm):
-    class Wrapper:
-        def __getattr__(self, name):
-            return getattr(runner, name)
-
-        def execute(self, plan):
-            return plans.append(plan) or runner.execute(plan)
-
-    llm, plans = make_llm(folder, async_scheduling=True), []
-    runner, llm.engine.runner = llm.engine.runner, Wrapper()
-    llm.generate(PROMPTS[3], LONG)
-    assert len(plans) == 6
 
 
 def test_drafts_are_refused(tmp_path):

@@ -9,8 +9,6 @@ from tests.devices import on_each_device
 from tests.helpers import ids, random_prompts
 from tinyengine import SamplingParams, trace
 from tinyengine.kernels.cpu.compiler import kernel
-from tinyengine.observe import around
-from tinyengine.runner.model_runner import ModelRunner
 
 PROMPTS, PARAMS = random_prompts(5, 9), SamplingParams(max_tokens=21)
 # A pass over the prompts, and windows of 16 and 4. A plan's batch and tensors are prepared apart.
@@ -29,24 +27,11 @@ def test_the_profiler_shows_each_phase(make_llm, dtype):
     assert ranges(make_llm(dtype=dtype)) == COUNTS
 
 
-def test_with_overlap_and_with_stages(make_llm):
-    assert ranges(make_llm(async_scheduling=True)) | Counter(schedule=9) == COUNTS | {"schedule": 9}
+def test_with_async_scheduling_and_with_stages(make_llm):
+    found = ranges(make_llm(async_scheduling=True))
+    assert found.pop("schedule") > 3  # it also asks while a plan is in flight
+    assert found == {name: count for name, count in COUNTS.items() if name != "schedule"}
     assert set(ranges(make_llm(pipeline_parallel_size=2))) == set(COUNTS) - {"step"}
-
-
-def test_without_the_profiler_nothing_is_wrapped(make_llm, monkeypatch):
-    llm, seen = make_llm(), []
-    ranges(llm)
-    decode_step = ModelRunner.decode_step
-    parts = llm.engine.scheduler, llm.engine.runner, llm.engine.runner.batch, llm.dispatcher
-
-    def look(*args):
-        seen.append([name for part in parts for name in vars(part) if hasattr(type(part), name)])
-        decode_step(*args)
-
-    monkeypatch.setattr(ModelRunner, "decode_step", look)
-    llm.generate(PROMPTS, PARAMS)
-    assert seen == [[]] * 20
 
 
 @pytest.mark.parametrize("timing_only", [False, True])
@@ -71,7 +56,7 @@ def test_spans_on_a_clock_that_only_known_work_moves(make_llm, monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: clock.append(seconds) or real(*args))
 
     charge(llm.engine.scheduler, "schedule", 0.007)
-    charge(llm.engine.runner, "forward", 0.002)
+    charge(llm.engine.runner.model, "run_layers", 0.002)
     with monkeypatch.context() as patch:
         patch.setattr("time.perf_counter", lambda: sum(clock))
         with trace.record(llm, timing_only=True) as run:
@@ -93,8 +78,3 @@ def test_each_step_has_one_span_on_the_device(make_llm, device):
         llm.generate(PROMPTS, PARAMS)
     times = [t for span in run.spans if span.on_device for t in (span.start, span.end)]
     assert len(times) == 2 * 21 and times == sorted(times)
-
-
-def test_watching_a_method_that_has_gone_is_an_error(make_llm):
-    with pytest.raises(AttributeError, match="renamed"), around(make_llm(), "renamed", print):
-        pass

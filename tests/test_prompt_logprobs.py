@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import FAMILIES, ids, random_prompts
 from tests.test_limits import memory_cap
 from tinyengine import SamplingParams
-from tinyengine.reference import Reference
+from tinyengine.verification.reference import Reference
 
 PROMPTS = random_prompts(1, 150, 17, 2, 33)
 COUNTS = [2, 3, 0, None, 1]
@@ -57,8 +57,8 @@ def test_each_family(make_llm, toy, family):
 def test_a_preemption_inside_the_prompt_or_after_it(make_llm, toy, budget, has_output):
     llm = make_llm(block_size=2, num_blocks=18 + 4 * has_output, max_num_batched_tokens=budget)
     scheduler, victims = llm.engine.scheduler, []
-    evict = scheduler._evict
-    scheduler._evict = lambda r: (r.finish_reason or victims.append(r.num_tokens > 25), evict(r))
+    preempt = scheduler._preempt
+    scheduler._preempt = lambda request: (victims.append(request.has_output), preempt(request))
     each = [SamplingParams(max_tokens=30), SamplingParams(max_tokens=10, prompt_logprobs=2)]
     assert_scored(toy(), llm.generate(random_prompts(3, 25), each)[1], 2)
     assert victims[0] == has_output

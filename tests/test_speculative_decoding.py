@@ -7,9 +7,9 @@ import torch
 
 from tests.helpers import SMOLLM, ids, random_prompts
 from tinyengine import SamplingParams, output_hash, trace
-from tinyengine.reference import Reference
 from tinyengine.scheduler.drafts import NgramProposer
 from tinyengine.scheduler.request import Request
+from tinyengine.verification.reference import Reference
 
 # With so few tokens, a random model repeats itself by chance: some guesses hold and some do not.
 PROMPTS = random_prompts(30, 9, 41, 17, vocab_size=4)

@@ -4,7 +4,6 @@ import pytest
 
 from tinyengine import SamplingParams, trace
 from tinyengine.scheduler.request import Request
-from tinyengine.scheduler.scheduler import Scheduler
 
 PROMPTS = [[1, 2, 3, 4, 5, 6], [7, 8, 9], [9, 8, 7, 6, 5, 4, 3, 2, 1]]
 PARAMS = [SamplingParams(max_tokens=n) for n in (17, 5, 12)]
@@ -49,18 +48,12 @@ def test_a_window_holds_its_tokens_and_each_delta(make_llm, toy, expected):
     assert all(a.after.slot_mapping == b.slot_mapping for a, b in pairwise(forwards))
 
 
-def test_plans_in_flight_with_a_scheduler_of_your_own(make_llm):
-    class Mine(Scheduler):
-        def schedule(self):
-            return super().schedule()
-
-    llm = make_llm(max_num_batched_tokens=4)
-    scheduler = llm.engine.scheduler = Mine(llm.config, 8)
-    with trace.record(llm.engine) as run:
-        scheduler.add_request(Request(5, PROMPTS[0], PARAMS[0]))
-        first, _second, _empty = (scheduler.schedule() for _ in range(3))
-        scheduler.update_from_output(first, llm.engine.runner.execute(first))
-    assert run.events == [("schedule", 0), ("schedule", 1), ("update", 0)]
+def test_a_recording_that_ends_with_a_plan_in_flight(make_llm):
+    engine = make_llm(max_num_batched_tokens=4, async_scheduling=True).engine
+    with trace.record(engine) as run:
+        engine.add(Request(5, PROMPTS[0], PARAMS[0]))
+        engine.step()
+    assert run.events == [("schedule", 0), ("update", 0), ("schedule", 1)]
     assert [step.after_schedule.requests[5].num_computed_tokens for step in run.steps] == [4, 6]
     assert [len(step.forwards) for step in run.steps] == [1, 0]
     assert run.steps[1].output is None and run.names == {5: "A"}

@@ -7,8 +7,8 @@ from tests.checkpoints import read_tensors, write_tensors
 from tests.helpers import random_prompts
 from tinyengine import SamplingParams
 from tinyengine.models.toy import save_toy_model
-from tinyengine.reference import Reference
-from tinyengine.verify import Verifier
+from tinyengine.verification.reference import Reference
+from tinyengine.verification.verifier import Verifier
 
 PARAMS = SamplingParams(max_tokens=12)
 

@@ -3,9 +3,12 @@
 import numbers
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,12 +22,18 @@ MAX_SAMPLES = 1024
 MAX_INT = 2**63 - 1
 
 
+class LogitsProcessor(Protocol):
+    """As in transformers: the tokens so far [1, T] and the scores [1, vocab] give new scores."""
+
+    def __call__(self, input_ids: "Tensor", scores: "Tensor", /) -> "Tensor": ...
+
+
 @dataclass(frozen=True)
 class Option:
     """What one option takes. A default of None allows None, and one of () asks for a list."""
 
     default: Any
-    kind: type  # int, float, bool, str, or dict for a number by token id
+    kind: Any  # int, float, bool, str, Callable, or dict for a number by token id
     help: str
     low: float = 0
     high: float = MAX_INT
@@ -41,9 +50,9 @@ class Option:
         return value
 
 
-def option(default: Any, kind: type, help: str, **limits: Any) -> Any:
+def option(default: Any, kind: Any, help: str, **limits: Any) -> Any:
     metadata = {"option": Option(default, kind, help, **limits)}
-    return field(default=default, hash=kind is not dict, metadata=metadata)
+    return field(default=default, hash=kind not in (dict, Callable), metadata=metadata)
 
 
 def choice(help: str, *others: str) -> Any:
@@ -73,10 +82,11 @@ class SamplingParams:
     presence_penalty: float = option(
         0.0, float, "take X off a logit if its token is in the output", low=-2, high=2
     )
+    logits_processors: Sequence[LogitsProcessor] = option((), Callable, "change the scores")
     seed: int | None = option(None, int, "makes sampling repeatable")
     stop: Sequence[str] = option((), str, "end before this text; repeat it for more")
     stop_token_ids: Sequence[int] = option((), int, "end at any of these tokens")
-    ignore_eos: bool = option(False, bool, "go on past the end-of-sequence token")
+    ignore_eos: bool = option(False, bool, "go on past the EOS token")
     logprobs: int | None = option(
         None, int, "report the N likeliest tokens at each position, with --json", high=MAX_LOGPROBS
     )
@@ -117,10 +127,9 @@ class EngineConfig:
         "the attention kernels", "torch", "numba", "triton", "flashinfer"
     )
     graph_mode: str = choice("how the decode step is captured", "off", "cuda", "replay")
-    compile: bool = option(False, bool, "changes nothing: compiled kernels are the default")
     num_speculative_tokens: int = option(0, int, "the most drafts to check a step", high=MAX_WINDOW)
     pipeline_parallel_size: int = option(1, int, "processes to split the layers over", low=1)
-    async_scheduling: bool = option(False, bool, "launch the next plan before the last is read")
+    async_scheduling: bool = option(False, bool, "schedule ahead of the last result")
 
     def __post_init__(self) -> None:
         for name in ("device", "dtype"):
@@ -146,12 +155,19 @@ class EngineConfig:
         """Tokens per plan. A pipeline's default is small, as its stages overlap chunk by chunk."""
         return self.max_num_batched_tokens or (2048 if self.pipeline_parallel_size == 1 else 256)
 
+    @property
+    def max_rows(self) -> int:
+        """The most requests that one plan can hold. Each takes at least one token of the budget."""
+        return min(self.max_num_seqs, self.token_budget)
+
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
 
 ENGINE_OPTIONS = tuple(one.name for one in fields(EngineConfig))
 SAMPLING_OPTIONS = tuple(one.name for one in fields(SamplingParams))
+# Those that can be written as text: in a flag, a prompt file or a request to the server.
+TEXT_SAMPLING_OPTIONS = tuple(name for name in SAMPLING_OPTIONS if name != "logits_processors")
 OPTIONS: dict[str, Option] = {
     one.name: one.metadata["option"] for one in fields(EngineConfig) + fields(SamplingParams)
 }

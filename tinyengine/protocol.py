@@ -56,6 +56,7 @@ class ModelRunnerOutput:
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # for those that asked
     num_steps: int = 1  # the steps that ran, which can be fewer than were planned
     prompt_logprobs: dict[int, dict[int, Logprobs]] = field(default_factory=dict)  # by position
+    errors: dict[int, Exception] = field(default_factory=dict)  # raised by a logits processor
 
 
 @dataclass

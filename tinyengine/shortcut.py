@@ -2,8 +2,9 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from tinyengine.config import (
     DEFAULT_MODEL,
@@ -13,14 +14,21 @@ from tinyengine.config import (
     SamplingParams,
     check_type,
 )
+from tinyengine.frontend.completion import Completion
 from tinyengine.frontend.option_names import check_option_names
 from tinyengine.frontend.prompts import split_prompts
-from tinyengine.llm import LLM
+from tinyengine.llm import LLM, Prompt
 
 _lock = threading.RLock()
 _last: tuple[tuple[object, EngineConfig], LLM] | None = None
 
 
+@overload
+def generate(prompts: Any, *, n: int, **options: Any) -> Any: ...
+@overload
+def generate(prompts: Prompt, **options: Any) -> Completion: ...
+@overload
+def generate(prompts: Iterable[Prompt], **options: Any) -> list[Completion]: ...
 def generate(prompts: Any, *, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Any:
     """Complete one prompt or a batch. It takes engine options and sampling options alike.
 

@@ -1,13 +1,12 @@
 """A record of a run: every plan, counter, block and piece of attention metadata.
 
-`record` watches the live scheduler and runner through `observe.py`, so an engine that is not
-being recorded pays nothing.
+`record` adds an observer to the engine, so an engine that is not being recorded pays nothing.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,18 +14,22 @@ from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata
 from tinyengine.config import check_type
-from tinyengine.observe import around
-from tinyengine.phases import Span, Stopwatch, watch_phases
+from tinyengine.engine import Engine
+from tinyengine.llm import LLM
 from tinyengine.protocol import NO_TOKEN, ModelRunnerOutput, SchedulerOutput
-from tinyengine.runner.mega_step import Window
-from tinyengine.runner.model_runner import ModelRunner
-from tinyengine.runner.overlap import OverlapRunner
+from tinyengine.runner.batch import RequestState
+from tinyengine.runner.mega_step import RunStep, Window
+from tinyengine.runner.mixed_step import MixedStep
+from tinyengine.runner.observer import Observer, PhaseTimer, observing
+from tinyengine.scheduler.request import Request
 
 __all__ = ["Forward", "RequestSnapshot", "Run", "Snapshot", "Span", "Step", "record"]
 
 
 @dataclass(frozen=True)
 class RequestSnapshot:
+    """One request at one moment."""
+
     token_ids: list[int]  # the prompt, then the output
     num_prompt_tokens: int
     num_computed_tokens: int
@@ -74,8 +77,20 @@ class Step:
     after_update: Snapshot | None = None
 
 
+@dataclass(frozen=True)
+class Span:
+    """One phase, in seconds since the recording began."""
+
+    phase: str  # schedule, prepare, step, readback, update or detokenize
+    start: float
+    end: float
+    on_device: bool  # on a GPU a step has two spans: the host's launch, and the device's work
+
+
 @dataclass(repr=False)
 class Run:
+    """Everything that `record` saw."""
+
     block_size: int
     num_blocks: int
     steps: list[Step] = field(default_factory=list)  # a plan with nothing in it is not a step
@@ -90,127 +105,78 @@ class Run:
 
 
 @contextmanager
-def record(llm: Any, *, timing_only: bool = False) -> Iterator[Run]:
+def record(llm: LLM | Engine, *, timing_only: bool = False) -> Iterator[Run]:
     """Record what an `LLM`, or an `Engine`, does inside the `with` block.
 
     That reads the tensors back at every step, which is slow. `timing_only` records just `spans`.
     """
-    engine = getattr(llm, "engine", llm)
-    if not hasattr(engine, "scheduler"):
+    engine = llm.engine if isinstance(llm, LLM) else llm
+    if not isinstance(engine, Engine):
         raise TypeError(f"record takes an LLM or an Engine, not {type(llm).__name__}")
     check_type("timing_only", timing_only, bool)
-    recorder = _Recorder(engine.scheduler)
-    stopwatch = Stopwatch(torch.device(getattr(engine.runner, "device", "cpu")))
+    recorder, stopwatch = _Recorder(engine), Stopwatch(engine.runner.device)
     with ExitStack() as stack:
         stack.callback(lambda: recorder.run.spans.extend(stopwatch.spans()))
-        # The stopwatch goes on first, so that the recorder's own work falls between the spans.
-        dispatcher = getattr(llm, "dispatcher", None)
-        stack.enter_context(watch_phases(engine, dispatcher, stopwatch.measure))
-        for point in [] if timing_only else recorder.points(engine.runner):
-            stack.enter_context(around(*point))
+        # The stopwatch comes first, so that the recorder's own work falls between the spans.
+        stack.enter_context(observing(engine.observers, PhaseTimer(stopwatch.measure)))
+        if not timing_only:
+            stack.enter_context(observing(engine.observers, recorder))
         yield recorder.run
 
 
-class _Recorder:
-    def __init__(self, scheduler: Any) -> None:
-        self.scheduler = scheduler
+class _Recorder(Observer):
+    def __init__(self, engine: Engine) -> None:
+        self.scheduler = scheduler = engine.scheduler
         self.run = Run(scheduler.pool.block_size, scheduler.pool.num_blocks)
-        self.requests: dict[int, Any] = {}  # the scheduler forgets those that have ended
-        self.in_flight: dict[int, int] = {}  # id(plan) -> index of its step
-        self.forwards: list[Forward] = []  # of the plan that is being executed
-        self.rows: list[int] = []
-        self.muted = False
+        self.requests: dict[int, Request] = {}  # the scheduler forgets those that have ended
+        # id(plan) -> the index of its step. A plan from before the recording began has none.
+        self.indices: dict[int, int] = {}
+        self.before: Snapshot | None = None
 
-    def points(self, runner: Any) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-        yield self.scheduler, "schedule", self.schedule
-        yield self.scheduler, "update_from_output", self.update
-        if isinstance(runner, ModelRunner):  # the tensors of any other are out of sight
-            yield runner, "execute", self.execute
-            yield runner, "_prepare_step", self.note_rows
-            yield runner, "_prepare_window", self.prepare_window
-            yield runner, "forward", self.forward
-            # For a subclass with a window loop of its own.
-            yield runner, "execute_window", self.note_rows
-            yield runner, "decode_step", self.window_step
-        if isinstance(runner, OverlapRunner):
-            yield runner, "_start", self.execute
+    def before_schedule(self) -> None:
+        self.before = self.snapshot()
 
-    def schedule(self, schedule: Callable[[], SchedulerOutput]) -> SchedulerOutput:
-        before = self.snapshot()
-        plan = schedule()
-        if plan.scheduled:
-            index = self.in_flight[id(plan)] = len(self.run.steps)
-            self.run.steps.append(Step(plan, before, self.snapshot()))
+    def after_schedule(self, plan: SchedulerOutput) -> None:
+        if self.before:
+            index = self.indices[id(plan)] = len(self.run.steps)
+            self.run.steps.append(Step(plan, self.before, self.snapshot()))
             self.run.events.append(("schedule", index))
-        return plan
 
-    def update(self, update: Any, plan: SchedulerOutput, output: ModelRunnerOutput) -> Any:
-        index = self.in_flight.pop(id(plan), None)
-        if index is None:  # it was planned before the recording began
-            return update(plan, output)
-        step = self.run.steps[index]
-        step.output, step.before_update = output, self.snapshot()
-        updates = update(plan, output)
-        step.after_update = self.snapshot()
-        self.run.events.append(("update", index))
-        return updates
+    def before_update(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        if step := self._step(plan):
+            step.output, step.before_update = output, self.snapshot()
 
-    def execute(self, execute: Any, plan: SchedulerOutput) -> Any:
-        index = self.in_flight.get(id(plan))
-        self.forwards = [] if index is None else self.run.steps[index].forwards
-        self.rows = [entry.request_id for entry in plan.scheduled]
-        return execute(plan)
+    def after_update(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        if step := self._step(plan):
+            step.after_update = self.snapshot()
+            self.run.events.append(("update", self.indices[id(plan)]))
 
-    def note_rows(self, execute: Any, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
-        self.rows = [request.request_id for request in requests]
-        return execute(requests, *args, **kwargs)
+    def mixed_step(self, plan: SchedulerOutput, rows: list[RequestState], step: MixedStep) -> None:
+        if recorded := self._step(plan):
+            recorded.forwards.append(_read(rows, step.input_ids, step.metadata))
 
-    def forward(self, forward: Any, input_ids: Tensor, metadata: AttentionMetadata) -> Any:
-        if not self.muted:
-            self.forwards.append(self.read(input_ids, metadata))
-        return forward(input_ids, metadata)
+    def window(
+        self, plan: SchedulerOutput, rows: list[RequestState], window: Window, step: RunStep
+    ) -> AbstractContextManager[RunStep]:
+        """A replay runs no Python, so the window is read before and after each step."""
+        if not (recorded := self._step(plan)):
+            return nullcontext(step)
 
-    def window_step(self, step: Callable[[Window], None], window: Window) -> None:
-        if self.muted:
-            step(window)
-            return
-        before, index = self.read_window(window), int(window.step)
-        with self.mute():
-            step(window)
-        tokens = window.tokens[index, : len(self.rows)].tolist()
-        sampled = [None if token == NO_TOKEN else token for token in tokens]
-        self.forwards.append(replace(before, sampled=sampled, after=self.read_window(window)))
+        def read() -> Forward:
+            active = window.active[: len(rows)].tolist()
+            return replace(_read(rows, window.input_ids, window.metadata), active=active)
 
-    def prepare_window(self, prepare: Any, *args: Any) -> tuple[Window, Any]:
-        """A replay runs no Python, so the window is read around each step."""
-        with self.mute():  # warm-up and capture are not part of the run, and may read nothing
-            window, step = self.note_rows(prepare, *args)
-        return window, partial(self.window_step, lambda _: step(), window)
+        def recorded_step() -> None:
+            before, index = read(), int(window.step)
+            step()
+            tokens = window.tokens[index, : len(rows)].tolist()
+            sampled = [None if token == NO_TOKEN else token for token in tokens]
+            recorded.forwards.append(replace(before, sampled=sampled, after=read()))
 
-    @contextmanager
-    def mute(self) -> Iterator[None]:
-        was_muted, self.muted = self.muted, True
-        try:
-            yield
-        finally:
-            self.muted = was_muted
+        return nullcontext(recorded_step)
 
-    def read(self, input_ids: Tensor, metadata: AttentionMetadata) -> Forward:
-        num_rows = len(self.rows)
-        num_tokens = sum(metadata.query_lens[:num_rows])
-        return Forward(
-            request_ids=self.rows,
-            input_ids=input_ids[:num_tokens].tolist(),
-            positions=metadata.positions[:num_tokens].tolist(),
-            slot_mapping=metadata.slot_mapping[:num_tokens].tolist(),
-            query_start_loc=metadata.query_start_loc[: num_rows + 1].tolist(),
-            seq_lens=metadata.seq_lens[:num_rows].tolist(),
-            block_table=metadata.block_table[:num_rows].tolist(),
-        )
-
-    def read_window(self, window: Window) -> Forward:
-        active = window.active[: len(self.rows)].tolist()
-        return replace(self.read(window.input_ids, window.metadata), active=active)
+    def _step(self, plan: SchedulerOutput) -> Step | None:
+        return self.run.steps[self.indices[id(plan)]] if id(plan) in self.indices else None
 
     def snapshot(self) -> Snapshot:
         scheduler, names = self.scheduler, self.run.names
@@ -230,6 +196,57 @@ class _Recorder:
                 status=status,
             )
         return Snapshot(requests, list(scheduler.pool.free), sorted(scheduler.pool.hash_by_block))
+
+
+def _read(rows: list[RequestState], input_ids: Tensor, metadata: AttentionMetadata) -> Forward:
+    num_rows = len(rows)
+    num_tokens = sum(metadata.query_lens[:num_rows])
+    return Forward(
+        request_ids=[request.request_id for request in rows],
+        input_ids=input_ids[:num_tokens].tolist(),
+        positions=metadata.positions[:num_tokens].tolist(),
+        slot_mapping=metadata.slot_mapping[:num_tokens].tolist(),
+        query_start_loc=metadata.query_start_loc[: num_rows + 1].tolist(),
+        seq_lens=metadata.seq_lens[:num_rows].tolist(),
+        block_table=metadata.block_table[:num_rows].tolist(),
+    )
+
+
+class Stopwatch:
+    """Measures spans on the host's clock, and on a GPU's without a host-device sync."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.marks: list[tuple[str, Any, Any, bool]] = []
+        if self.stream:
+            self.stream.synchronize()  # so that both clocks start together
+        self.origins = {on_device: self._now(on_device) for on_device in (True, False)}
+
+    @contextmanager
+    def measure(self, phase: str) -> Iterator[None]:
+        clocks = [False, True] if phase == "step" and self.stream else [phase == "step"]
+        starts = list(map(self._now, clocks))
+        yield
+        for on_device, start in zip(clocks, starts, strict=True):
+            self.marks.append((phase, start, self._now(on_device), on_device))
+
+    def spans(self) -> list[Span]:
+        if self.stream:
+            self.stream.synchronize()
+        return [
+            Span(phase, self._seconds(start, on_device), self._seconds(end, on_device), on_device)
+            for phase, start, end, on_device in self.marks
+        ]
+
+    def _now(self, on_device: bool) -> Any:
+        """A GPU notes the time when its queue gets that far, so the host does not wait for it."""
+        if on_device and self.stream:
+            return self.stream.record_event(torch.cuda.Event(enable_timing=True))
+        return time.perf_counter()
+
+    def _seconds(self, mark: Any, on_device: bool) -> float:
+        origin = self.origins[on_device]
+        return mark - origin if isinstance(mark, float) else origin.elapsed_time(mark) / 1e3
 
 
 def request_name(index: int) -> str:

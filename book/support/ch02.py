@@ -8,7 +8,7 @@ from matplotlib.patches import FancyBboxPatch
 from support.ch01 import two_numbers
 from support.example import PROMPTS, reference_logits, run_example, toy_model
 from support.exercises import Mismatch, exercise, expect
-from tinyengine.observe import around
+from support.patching import around
 from tinyengine.viz import picture
 from tinyengine.viz.style import GREY, INK, cell, colour, grid_axes, legend, subplots
 

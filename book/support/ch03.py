@@ -7,8 +7,8 @@ from itertools import product
 from support.ch01 import two_numbers
 from support.example import PARAMS, PROMPTS, reference_tokens, run_example, toy_model
 from support.exercises import exercise, expect
+from support.patching import around
 from tinyengine import SamplingParams
-from tinyengine.observe import around
 from tinyengine.viz import picture
 from tinyengine.viz.style import ALERT, INK, cell, colour, grid_axes, legend, subplots
 

@@ -22,8 +22,8 @@ from support.example import (
 )
 from support.exercises import Mismatch, exercise, expect
 from tinyengine.models.toy import save_toy_model
-from tinyengine.reference import Reference
 from tinyengine.startup.builder import open_model
+from tinyengine.verification.reference import Reference
 from tinyengine.viz import picture
 from tinyengine.viz.style import ALERT, GREY, INK, cell, colour, grid_axes, legend, subplots
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from support.example import real_tokenizer
 from support.exercises import Mismatch, exercise, expect
-from tinyengine.observe import around
+from support.patching import around
 from tinyengine.trace import Run
 from tinyengine.viz.style import (
     ALERT,

@@ -21,8 +21,8 @@ from tinyengine.config import DEFAULT_MODEL
 from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.models.base import Model
 from tinyengine.models.toy import save_toy_model
-from tinyengine.reference import Reference
 from tinyengine.startup.builder import open_model
+from tinyengine.verification.reference import Reference
 
 PROMPTS = [
     [11, 12, 13, 14, 15, 16],  # A
@@ -91,29 +91,10 @@ def real_tokenizer() -> Any:
         return open_checkpoint(DEFAULT_MODEL).load_tokenizer()
 
 
-def toy_llm(scheduler: Any = None, runner: Any = None, backend: Any = None, **options: Any) -> LLM:
-    """The real engine on the toy model, with your own subclass in place of any of three parts."""
-    return _plug_in(toy_folder(), scheduler, runner, backend, TOY_OPTIONS | options)
-
-
-def real_llm(scheduler: Any = None, runner: Any = None, backend: Any = None, **options: Any) -> LLM:
-    """The same for SmolLM2-135M, with the engine's own defaults. The first call downloads it."""
-    return _plug_in(DEFAULT_MODEL, scheduler, runner, backend, {"device": "cpu"} | options)
-
-
-def _plug_in(model: Any, scheduler: Any, runner: Any, backend: Any, options: dict[str, Any]) -> LLM:
+def toy_llm(**options: Any) -> LLM:
+    """The package's engine, on the toy model."""
     with silence():
-        llm = LLM(model, **options)
-    engine: Any = llm.engine
-    old = engine.runner
-    if backend:
-        old.backend = backend(old.backend.spec)
-    if runner:
-        parts = (old.model, old.config, old.max_model_len, old.num_blocks, old.backend, old.graphs)
-        engine.runner = runner(*parts)
-    if scheduler:
-        engine.scheduler = scheduler(llm.config, engine.scheduler.num_blocks)
-    return llm
+        return LLM(toy_folder(), **TOY_OPTIONS | options)
 
 
 def one_each(prompts: Any, params: Any) -> list[Any]:

@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from support.example import real_model, toy_model
+from support.patching import around
 from tinyengine import SamplingParams
-from tinyengine.observe import around
 from tinyengine.viz.style import GREY, INK, colour, picture, subplots
 
 WINDOWS = (1, 2, 4, 8, 16)

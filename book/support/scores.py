@@ -9,8 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from support.example import expect_reference, toy_folder, toy_model
+from support.patching import around
 from tinyengine import SamplingParams, output_hash
-from tinyengine.observe import around
 
 # The requests begin alike, as under a system prompt, and about half stop short of their limit.
 PROMPTS = [[*range(100, 112), *range(6 * n, 6 * n + 1 + n % 3)] for n in range(32)]

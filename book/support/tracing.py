@@ -7,7 +7,7 @@ from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
-from tinyengine.observe import around
+from support.patching import around
 from tinyengine.protocol import NO_TOKEN, ModelRunnerOutput, ScheduledRequest, SchedulerOutput
 from tinyengine.trace import Forward, RequestSnapshot, Run, Snapshot, Step, request_name
 

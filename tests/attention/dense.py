@@ -65,7 +65,7 @@ class PagedCase:
             expected.append(dense_attention(query[start:], keys, values))
             self.computed[row] = end
         views = torch.cat(inputs).to(self.spec.device).split(self.heads, dim=1)
-        output = backend.prepare(self.metadata, self.kv_cache)(LAYER, *views).cpu()
+        output = backend.bind(self.metadata, self.kv_cache)(LAYER, *views).cpu()
 
         assert output.dtype == self.spec.dtype
         tolerance = TOLERANCE[self.spec.dtype]

@@ -93,7 +93,7 @@ def test_no_launch_needs_a_value_from_the_device(batch):
     query, key, value = torch.empty(
         len(case.metadata.positions), 10, 64, dtype=spec.dtype, device="meta"
     ).split(case.heads, dim=1)
-    output = TritonBackend(spec).prepare(case.metadata, case.kv_cache)(0, query, key, value)
+    output = TritonBackend(spec).bind(case.metadata, case.kv_cache)(0, query, key, value)
     assert (output.shape, output.dtype, output.is_meta) == (query.shape, query.dtype, True)
 
 

@@ -1,7 +1,6 @@
 """The benchmark runs, and its counts and sums are right. How fast anything is, is not tested."""
 
 import json
-import os
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +8,13 @@ import pytest
 import torch
 
 from tests.devices import on_each_device
-from tests.helpers import SMOLLM, ids
+from tests.helpers import ids
 from tinyengine import LLM, SamplingParams, output_hash
 from tinyengine.bench import growth, ladder, report, shapes, workloads
 from tinyengine.bench.command import TOP_P
 from tinyengine.bench.engines import Attempt, TinyEngine
 from tinyengine.bench.machine import Limit, Machine
-from tinyengine.bench.peers import CTranslate2, OpenVINO, Transformers
+from tinyengine.bench.peers import CTranslate2, Transformers
 from tinyengine.bench.race import race, summarise
 from tinyengine.bench.workloads import Workload
 from tinyengine.cli.main import main
@@ -93,19 +92,6 @@ def test_ctranslate2_does_the_same_work(tmp_path, expected):
     assert [len(run.deliveries[index]) for index in range(5)] == [len(row) for row in run.tokens]
 
 
-@pytest.mark.download
-@pytest.mark.skipif("OPENVINO_SMOLLM" not in os.environ, reason="needs an exported model")
-def test_openvino_does_the_same_work(expected):
-    prompts = workloads.chat(open_checkpoint(SMOLLM).load_tokenizer(), 5).prompts
-    unstopped = expected(SMOLLM, prompts, SamplingParams(max_tokens=8), "float32")
-    run, eos = Attempt(), (2, unstopped[0][2], unstopped[2][5])
-    OpenVINO(os.environ["OPENVINO_SMOLLM"], eos, 2048)(Workload("", prompts, 8, at_a_time=1), run)
-    params = SamplingParams(max_tokens=8, stop_token_ids=eos)
-    assert run.tokens == expected(SMOLLM, prompts, params, "float32")
-    assert [len(run.deliveries[index]) for index in range(5)] == [len(row) for row in run.tokens]
-    assert run.forward_passes == sum(map(len, run.tokens))  # so it did take one at a time
-
-
 @on_each_device
 def test_the_ladder(device, toy, expected, capsys, monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
@@ -145,10 +131,11 @@ def test_the_ladder_tells_host_time_from_device_time(toy, monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: clock.append(seconds) or real(*args))
 
     charge(ours.llm.engine.scheduler, "update_from_output", 7)
-    charge(ours.llm.engine.runner, "forward", 2)
+    charge(ours.llm.engine.runner, "_hidden_states", 2)
     monkeypatch.setattr("time.perf_counter", lambda: sum(clock))
-    timing = ladder._time(ours, Workload("", [[1, 2]], 9, at_a_time=1))
-    assert (timing.host_us, timing.device_us, timing.plans) == (7e6 / 4, 2e6, 2)
+    engine, run = ours.llm.engine, Attempt(started=0)
+    ladder._time(ours, engine.scheduler, engine.runner, Workload("", [[1, 2]], 9, 1), run)
+    assert (run.host_us, run.device_us, run.num_windows) == (7e6 / 4, 2e6, 2)
 
 
 def test_the_sampling_workload_samples(toy, make_llm):
@@ -170,7 +157,6 @@ def test_the_summary_against_a_sum_by_hand():
         "first_token_s": 2,
         "p99_gap_s": 2,
         "passes": 3,
-        "launches": None,
         "wasted_share": 0.2,
         "bandwidth_share": 3 / 8,
         "limit_share": (2 * 40 * 20 / 1000 + 1) / 8,  # the prompts, and one read of the weights
@@ -189,7 +175,7 @@ def test_the_limit_counts_the_weights_that_a_step_reads(toy):
 def test_an_engine_that_fails_to_load_gives_its_own_error(toy):
     loaders = {"ours": partial(TinyEngine, toy(), block_size=0)}
     with pytest.raises(ValueError, match="block_size"):
-        list(race(loaders, [], LIMIT, repeats=1, threads=1, full_warm_up=False))
+        list(race(loaders, [], LIMIT, repeats=1, threads=1))
 
 
 def test_the_memory_measure_sees_a_planted_leak(make_llm, monkeypatch):
@@ -207,7 +193,8 @@ def test_the_memory_measure_sees_a_planted_leak(make_llm, monkeypatch):
 
 def test_growth_rows_make_a_table_and_a_plot(tmp_path):
     pytest.importorskip("matplotlib")
-    rows = [growth.compare("cost", iter([1, 2, 9]).__next__, iter([3, 5, 4]).__next__, repeats=3)]
+    small, large = iter([99, 1, 2, 9]), iter([99, 3, 5, 4])  # the first round only warms up
+    rows = [growth.compare("cost", small.__next__, large.__next__, repeats=3)]
     assert report.table(rows).splitlines()[1].split() == ["cost", "2.0", "4.0", "2.00"]
     report.plot(rows, tmp_path / "plot.svg")
     assert "cost" in (tmp_path / "plot.svg").read_text()

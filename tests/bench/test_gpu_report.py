@@ -3,6 +3,9 @@
 import sys
 import time
 
+import pytest
+import torch
+
 from tinyengine.bench import gpu_report, ladder
 
 PLANTED = """
@@ -15,13 +18,14 @@ def test_hangs(): time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_failure_and_writes_one_file(tmp_path, capsys):
     output = tmp_path / "report.md"
     flags = f"--output {output} --tests tests/missing.py --shapes llama-8m --batch-size 1"
     assert gpu_report.main(flags.split()) == 1
     text = output.read_text()
-    assert "GPU: " in text or "ran on a CPU" in text
-    assert "torch 2." in text and "A run of pytest failed" in text
+    assert ("ran on a CPU" in text) == (not torch.cuda.is_available())
+    assert "A run of pytest failed" in text
     for engine in [*ladder.RUNGS, "transformers"]:
         assert f"batch 1  {engine} " in text
     assert "| llama-8m, batch 1 | transformers | " in text and "launches" in text

@@ -1,14 +1,13 @@
 """Every workload runs from its flags to its table, on a toy and at a small size."""
 
 import json
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.toy_tokenizers import save_text_model
 from tinyengine.bench import command, growth, race, report, serving, workloads
-from tinyengine.bench.engines import Attempt
 from tinyengine.bench.machine import Machine
 from tinyengine.cli.main import main
 
@@ -32,28 +31,27 @@ ROWS = {  # workload -> what its rows are of
 }
 
 
-class InThisProcess:
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
     """Starting a process for each engine would take most of the time. `test_bench.py` does."""
 
-    def __init__(self, name, load, threads):
-        self.name, self.engine, self.startup_s, self.peak_mb = name, load(), 0.0, None
+    class Worker:
+        def __init__(self, *_):
+            self.engine = None
 
-    def wait_until_loaded(self):
-        pass
+        def submit(self, function, *args):
+            monkeypatch.setattr(race, "_engine", self.engine, raising=False)
+            if function is race._load:
+                self.engine = args[0]()
+            return SimpleNamespace(
+                result=lambda: 0.0 if function is race._load else function(*args)
+            )
 
-    def run(self, workload):
-        run = Attempt()
-        self.engine(workload, run)
-        run.seconds = time.perf_counter() - run.started
-        return run
-
-    def close(self):
-        self.engine.llm.close()
+    monkeypatch.setattr(race, "ProcessPoolExecutor", Worker)
 
 
 @pytest.mark.parametrize("workload", command.WORKLOADS)
 def test_a_workload(workload, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(race, "Entrant", InThisProcess)
     monkeypatch.setattr(command, "measure_machine", lambda *_: Machine(1e9, 1e9))
     monkeypatch.setattr(workloads, "TOPICS", workloads.TOPICS[:1])
     monkeypatch.setattr(serving, "NUM_ARRIVALS", 4)

@@ -136,6 +136,7 @@ def save_and_reopen(page):
     page.reload()
 
 
+@pytest.mark.slow
 def test_the_scrubber_follows_buttons_and_keys_and_reopens_as_its_picture(tmp_path):
     """One test, because starting JupyterLab and a kernel takes most of the time."""
     cells = [nbformat.v4.new_code_cell(SCRUBBER), nbformat.v4.new_markdown_cell("The next cell")]

@@ -14,7 +14,7 @@ from filelock import FileLock
 from tests.book.browser import new_page, open_browser
 
 pytest.importorskip("myst_nb")
-pytestmark = pytest.mark.download  # chapter 7 runs, for its frames
+pytestmark = [pytest.mark.slow, pytest.mark.download]  # chapter 7 runs, for its frames
 
 ROOT = Path(__file__).parents[2]
 PAGES = [

@@ -17,7 +17,6 @@ from tinyengine.cli.options import add_flags
 from tinyengine.cli.terminal import show
 from tinyengine.config import OPTIONS, Option
 from tinyengine.engine import Engine
-from tinyengine.runner import mega_step
 
 
 def test_an_option_gets_its_flag_from_its_declaration(monkeypatch):
@@ -240,11 +239,13 @@ def test_verify_prints_the_hashes_and_the_calls(cli, model, expected, make_llm):
     table = " ".join(out.split())
     assert status == 0
     rows = f"16 steps per call {wanted} 3", f"1 step per call {wanted} 33", f"transformers {wanted}"
-    assert re.search(" ".join(rf"{row} \d+\.\d" for row in rows), table)  # and tokens a second
+    assert " ".join(rows) in table
 
 
 def test_verify_fails_on_a_broken_delta(cli, monkeypatch):
-    monkeypatch.setattr(mega_step, "advance_metadata", lambda metadata, active: None)
+    monkeypatch.setattr(
+        "tinyengine.attention.metadata.advance_metadata", lambda metadata, active: None
+    )
     status, out, _ = cli("verify", "--max-tokens", 17)
     assert status == 1
     assert "16 steps per call: request 0, output position " in out

@@ -63,7 +63,9 @@ def test_the_loop_runs_during_a_step_and_calls_share_a_batch(llm):
 
     async def main():
         calls = asyncio.gather(*(llm.agenerate([n], max_tokens=80) for n in range(40)))
-        await until(lambda: len(llm.dispatcher._inbox) + len(llm.dispatcher._live) >= 40)
+        await until(
+            lambda: len(llm.frontend._dispatcher._inbox) + len(llm.frontend._dispatcher._live) >= 40
+        )
         go_on.set()
         await calls
 
@@ -73,8 +75,11 @@ def test_the_loop_runs_during_a_step_and_calls_share_a_batch(llm):
 
 
 def test_text_is_encoded_off_the_loop(llm):
-    check, threads = llm.encoder._check_text, set()
-    llm.encoder._check_text = lambda text: (threads.add(threading.current_thread()), check(text))
+    check, threads = llm.frontend.encoder._check_text, set()
+    llm.frontend.encoder._check_text = lambda text: (
+        threads.add(threading.current_thread()),
+        check(text),
+    )
 
     async def main():
         await asyncio.gather(llm.agenerate("a"), llm.achat(MESSAGES), read(llm.astream("a")))
@@ -109,7 +114,7 @@ def test_a_stream_that_is_left(llm, how):
             await stream.aclose()
         else:
             del stream
-            await until(lambda: not llm.dispatcher._live)
+            await until(lambda: not llm.frontend._dispatcher._live)
         assert llm.stats.used_blocks == 0 and llm.stats.generated_tokens < 4000
 
     run(main())
@@ -121,7 +126,7 @@ def test_calls_that_have_ended_are_not_kept_behind_a_long_one(llm):
         await anext(stream)
         for _ in range(5):
             await llm.agenerate("a", max_tokens=1)
-        assert len(llm.async_calls._awaited) <= 1
+        assert len(llm.frontend._async_calls._awaited) <= 1
         await stream.aclose()
 
     run(main())
@@ -131,7 +136,7 @@ def test_an_open_stream_does_not_hold_up_the_programs_exit(llm, monkeypatch):
     monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
     loop, stream = asyncio.new_event_loop(), llm.astream("a", ENDLESS)
     loop.run_until_complete(anext(stream))
-    if thread := llm.async_calls._thread:
+    if thread := llm.frontend._async_calls._thread:
         thread.join()
     assert llm.stats.generated_tokens < 4000
     loop.run_until_complete(stream.aclose())
@@ -143,7 +148,7 @@ def test_errors_reach_the_caller_and_the_engine_goes_on(llm, folder, expected, m
         with pytest.raises(ValueError, match="token id"):
             await llm.agenerate([999])
         with monkeypatch.context() as patch:
-            patch.setattr(llm.engine.runner, "decode_step", lambda window: 1 / 0)
+            patch.setattr(llm.engine.runner, "_decode", lambda window: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 await read(llm.astream("a"))
         assert llm.stats.used_blocks == 0
@@ -156,7 +161,7 @@ def test_closing_ends_open_calls_and_the_thread(llm):
     async def main():
         calls = [llm.agenerate("a", ENDLESS), read(llm.astream("a", ENDLESS))]
         results = asyncio.gather(*calls, return_exceptions=True)
-        await until(lambda: len(llm.dispatcher._live) == 2)
+        await until(lambda: len(llm.frontend._dispatcher._live) == 2)
         llm.close()
         assert all("has been closed" in str(error) for error in await results)
         await until(lambda: "tinyengine" not in [thread.name for thread in threading.enumerate()])
@@ -171,7 +176,7 @@ def test_a_forked_child_can_await(llm):
 
     wanted = llm.generate("a", PARAMS)
     check()
-    run(until(lambda: llm.async_calls._thread is None))
+    run(until(lambda: llm.frontend._async_calls._thread is None))
     child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
     child.start()
     child.join(PATIENCE)

@@ -14,7 +14,7 @@ from tests.checkpoints import edit_json
 from tests.helpers import ids, random_prompts
 from tests.toy_tokenizers import save_text_model, toy_tokenizer
 from tinyengine import SamplingParams
-from tinyengine.reference import Reference
+from tinyengine.verification.reference import Reference
 
 ROOT = Path(__file__).parents[2]
 PROMPTS, PARAMS = random_prompts(19, 3), SamplingParams(max_tokens=20)

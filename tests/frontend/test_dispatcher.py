@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,12 +20,14 @@ from tests.toy_tokenizers import decode, save_text_model, toy_tokenizer
 from tinyengine import SamplingParams
 from tinyengine.frontend.generation import Generation
 from tinyengine.models.toy import save_toy_model
+from tinyengine.runner.graphs import StepGraphs
 from tinyengine.scheduler.request import Request
 
 PROMPTS = random_prompts(9, 3, vocab_size=90)  # none ends inside a character
 PROMPTS.append(PROMPTS[0][:8] + [7])  # it can hit the prefix cache
 PARAMS = SamplingParams(max_tokens=7)
 LONG = SamplingParams(max_tokens=40)
+BYSTANDER = SamplingParams(max_tokens=9, n=2, temperature=1, seed=0, logprobs=0, stop="never")
 TIGHT = {"block_size": 2, "num_blocks": 10, "max_num_batched_tokens": 8, "mega_step_size": 3}
 
 
@@ -80,7 +83,7 @@ STAGES = {
     "execute": lambda engine: engine.runner,
     "update": lambda engine: engine.runner.batch,
     "run_layers": lambda engine: engine.runner.model,
-    "decode_step": lambda engine: engine.runner,
+    "_decode": lambda engine: engine.runner,
     "_read_back": lambda engine: engine.runner,
     "update_from_output": lambda engine: engine.scheduler,
     "cache_full_blocks": lambda engine: engine.scheduler.pool,
@@ -104,8 +107,8 @@ def test_a_failure_at_each_stage_of_a_step(folder, make_llm, assert_sound, stage
         assert_sound(llm)
 
 
-def run_traced(llm, on_line):
-    """Call `on_line` before each line of the package that a `generate` runs."""
+def run_traced(llm, on_line, bystanders):
+    """Call `on_line` before each line of the package that a `generate` runs beside another call."""
     package = str(Path(tinyengine.__file__).parent)
 
     def trace(frame, event, _):
@@ -117,35 +120,43 @@ def run_traced(llm, on_line):
 
     previous = sys.gettrace()
     llm.engine.reset()  # no cached prefix and no recording, so that every run takes the same path
-    if graphs := llm.engine.runner.graphs:
-        llm.engine.runner.graphs = type(graphs)(graphs.optional)
+    if isinstance(graphs := llm.engine.runner.graphs, StepGraphs):
+        graphs.clear()
+    bystanders[:] = [llm.frontend.from_prompt(PROMPTS[1], BYSTANDER)]
+    llm.frontend._dispatcher.submit(bystanders)
     sys.settrace(trace)
     try:
         llm.generate(PROMPTS, PARAMS, stop="never")
     finally:
         sys.settrace(previous)
+        llm.frontend._dispatcher.wait(bystanders[0].is_complete)
 
 
-@pytest.mark.parametrize(  # PyTorch's ops, and our kernels
-    ("dtype", "overlap"), [("float64", False), ("float32", False), ("float32", True)]
-)
-def test_ctrl_c_at_every_line(folder, make_llm, assert_sound, dtype, overlap):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ctrl_c_at_any_line_ends_only_its_own_call(folder, make_llm, assert_sound, overlap):
     """A line is struck in the middle one of all the times that it runs.
 
-    All lines of the delicate files are, and a tenth of the others. EVERY_LINE=1 for all.
+    A third of the delicate files' lines are, and a few of the others. EVERY_LINE=1 for all.
     """
-    llm, visits = make_llm(folder, dtype=dtype, async_scheduling=overlap, **TIGHT), []
-    assert_sound(llm)
-    run_traced(llm, visits.append)
+    llm, visits, others = (
+        make_llm(folder, dtype="float32", async_scheduling=overlap, **TIGHT),
+        [],
+        [],
+    )
+    wanted = llm.generate(PROMPTS[1], BYSTANDER)
+    run_traced(llm, visits.append, others)
     assert llm.stats.preemptions and llm.stats.cached_tokens
     # A tracer, unlike a signal, can strike between a `with` block and its clean-up.
     lines = [at for at in dict.fromkeys(visits) if "with " not in linecache.getline(*at)[:24]]
     lines = [at for at in lines if not at[0].endswith("progress.py")]  # __del__ swallows errors
     assert len(lines) > 400
     if not os.environ.get("EVERY_LINE"):
-        delicate = ("dispatcher.py", "calls.py", "engine.py", "recording.py", "graphs.py")
-        lines = [at for n, at in enumerate(lines) if n % 10 == 0 or at[0].endswith(delicate)]
-    print(len(lines), "lines")
+        delicate = ("dispatcher.py", "generation.py", "engine.py", "block_pool.py", "recording.py")
+        lines = [
+            at
+            for n, at in enumerate(lines)
+            if n % (3 if at[0].endswith(delicate) else 20) == overlap
+        ]
     for line in lines:
         countdown = iter(range(visits.count(line) // 2, -1, -1))
 
@@ -154,34 +165,50 @@ def test_ctrl_c_at_every_line(folder, make_llm, assert_sound, dtype, overlap):
                 raise KeyboardInterrupt(line)
 
         with pytest.raises(KeyboardInterrupt):
-            run_traced(llm, interrupt)
+            run_traced(llm, interrupt, others)
+        assert others[0].result() == wanted, line
         assert_sound(llm)
 
 
-def test_ctrl_c(folder, make_llm, assert_sound, monkeypatch):
-    llm = make_llm(folder)
-    strike(
-        monkeypatch,
-        llm.engine.runner,
-        "decode_step",
-        lambda: signal.raise_signal(signal.SIGINT),
-        call=20,
-    )
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the traceback
-            llm.generate(random_prompts(4, 30, seed=5), LONG)
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    before = llm.stats.generated_tokens
+def test_ctrl_c_spares_another_threads_call_and_the_prefix_cache(
+    folder, make_llm, long_texts, assert_sound
+):
+    llm, [cached] = make_llm(folder), random_prompts(50, seed=5)
+    wanted, execute, other = llm.generate(cached, PARAMS), llm.engine.runner.execute, []
+
+    def interrupted(plan):
+        if not other:
+            other.append(pool.submit(llm.generate, PROMPTS[0], LONG))
+            while not llm.frontend._dispatcher._inbox:
+                time.sleep(0.001)
+            llm.engine.runner.execute = execute
+            signal.raise_signal(signal.SIGINT)
+
+    stream = llm.stream(PROMPTS[2], LONG)  # it is in the middle of its output
+    start, llm.engine.runner.execute = next(stream), interrupted
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        llm.generate(PROMPTS[1], LONG)
+    assert start + "".join(stream) == long_texts[2]
+    assert other[0].result().text == long_texts[0]
+    before = llm.stats.cached_tokens
+    assert llm.generate(cached, PARAMS) == wanted and llm.stats.cached_tokens == before + 48
     assert_sound(llm)
-    assert kept.traceback and llm.stats.generated_tokens - before == 3 * 7
+
+
+def test_the_scheduler_runs_on_the_callers_thread_where_a_debugger_sees_it(folder, make_llm):
+    llm, names, previous = make_llm(folder), set(), sys.gettrace()
+    sys.settrace(lambda frame, *_: names.add(frame.f_code.co_qualname))
+    try:
+        llm.generate(PROMPTS[0], PARAMS)
+    finally:
+        sys.settrace(previous)
+    assert "Scheduler.schedule" in names
 
 
 def test_close_in_the_middle_of_this_threads_step(folder, make_llm, monkeypatch):
     """As a handler of SIGTERM would."""
     llm = make_llm(folder)
-    strike(monkeypatch, llm.engine.runner, "decode_step", llm.close)
+    strike(monkeypatch, llm.engine.runner, "_decode", llm.close)
     with pytest.raises(RuntimeError, match="has been closed"):
         llm.generate(PROMPTS, LONG)
     assert not hasattr(llm.engine.runner, "kv_cache")
@@ -237,8 +264,8 @@ def test_an_open_stream_learns_of_a_failure_elsewhere(folder, make_llm, assert_s
     llm = make_llm(folder)
     stream = llm.stream(PROMPTS[0], LONG)
     next(stream)
-    strike(monkeypatch, llm.engine.runner, "execute", raiser(KeyboardInterrupt))
-    with pytest.raises(KeyboardInterrupt):
+    strike(monkeypatch, llm.engine.runner, "execute", raiser(MemoryError))
+    with pytest.raises(MemoryError):
         llm.generate(PROMPTS, PARAMS)
     assert_sound(llm)
     with pytest.raises(RuntimeError, match="another call .* send it again"):

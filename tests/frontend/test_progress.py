@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from tinyengine.progress import ProgressBar
+from tinyengine.utils.progress import ProgressBar
 
 
 @pytest.fixture

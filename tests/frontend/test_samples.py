@@ -66,5 +66,5 @@ def test_a_failed_step_leaves_no_sample_behind(make_llm, num_plans):
     llm.engine.runner.execute = lambda plan: execute(plan) if next(left) else 1 / 0
     with pytest.raises(ZeroDivisionError):
         llm.generate(PROMPTS[0], FOUR)
-    assert not llm.dispatcher._live and not llm.engine.scheduler.requests
+    assert not llm.frontend._dispatcher._live and not llm.engine.scheduler.requests
     assert llm.generate(PROMPTS[0], FOUR) == make_llm().generate(PROMPTS[0], FOUR)

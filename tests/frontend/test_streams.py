@@ -6,7 +6,6 @@ import pytest
 
 from tests.toy_tokenizers import save_text_model
 from tinyengine import SamplingParams
-from tinyengine.frontend import pacing
 
 MESSAGES = [{"role": "user", "content": "the then a"}]
 PARAMS = SamplingParams(max_tokens=60, temperature=1, seed=3, logprobs=1, prompt_logprobs=0)
@@ -55,7 +54,7 @@ def timed(make_llm, folder, monkeypatch):
             return update(plan, output)
 
         llm.engine.scheduler.update_from_output = landing
-        monkeypatch.setattr(pacing, "perf_counter", lambda: now[0])
+        monkeypatch.setattr("tinyengine.engine.perf_counter", lambda: now[0])
         return llm, windows
 
     return make

@@ -25,9 +25,10 @@ from tinyengine import SamplingParams
 from tinyengine.attention.metadata import build_metadata
 from tinyengine.attention.triton_backend import TritonBackend
 from tinyengine.kernels.gpu import triton_kernels
-from tinyengine.kernels.torch_ops import FUNCTIONS
+from tinyengine.kernels.torch.activation import FUNCTIONS
 from tinyengine.runner.batch import RequestState
 from tinyengine.runner.mega_step import build_window
+from tinyengine.runner.mega_step_triton import fused_finish_step
 
 
 def registers_and_spills(ptx, capability):
@@ -47,7 +48,7 @@ def run_attention(capability, dtype, head_dim, group):
     for query_len in (1, 5):
         batch = PagedCase(spec, [20], [query_len])
         inputs = batch.qkv[0][20:].split(batch.heads, dim=1)
-        backend.prepare(batch.metadata, batch.kv_cache)(0, *inputs)
+        backend.bind(batch.metadata, batch.kv_cache)(0, *inputs)
 
 
 def run_other_ops(dtype):
@@ -66,14 +67,13 @@ def run_other_ops(dtype):
             kernels.norm_rotate(query, key, empty(2, 2, head_dim // 2), norms, 1e-5)
     for function in FUNCTIONS:
         kernels.activate(x, function, function == "silu")
-    everything = {"top_k": 5, "top_p": 0.5, "repetition_penalty": 2}
-    for options in ({}, everything):
+    for options in ({}, {"top_k": 5, "top_p": 0.5}):
         request = RequestState(
             0, 0, [1], SamplingParams(temperature=1, **options), 9, input_ids=[1]
         )
         window = build_window([request], build_metadata([0], [1], [[1]], 16), 1, 151_936)
-        tokens = kernels.sample(empty(1, 151_936), window.metadata.seq_lens, window.sampling)
-        kernels.finish_step(window, tokens)
+        tokens = kernels.sample(torch.empty(1, 151_936), window.metadata.seq_lens, window.sampling)
+        fused_finish_step(window, tokens)
 
 
 def main(capability, cases):

@@ -29,7 +29,7 @@ def case_of(batch, steps=1, **options):
 
 def attend(case):
     inputs = torch.ones(sum(case.query_lens), sum(case.heads), case.spec.head_dim)
-    function = NumbaBackend(case.spec).prepare(case.metadata, case.kv_cache)
+    function = NumbaBackend(case.spec).bind(case.metadata, case.kv_cache)
     return function(LAYER, *inputs.split(case.heads, dim=1))
 
 

@@ -22,7 +22,7 @@ from tinyengine.kernels.cpu.vectors import lane_sum, widen
 NOTICE = "tinyengine: compiling the CPU kernels; later starts reuse them\n"
 SILU_OF_ONE = """
 import torch
-from tinyengine.kernels.cpu import activate
+from tinyengine.kernels.cpu.activation import activate
 print(f"{activate(torch.ones(1, 1), 'silu', False).item():.3f}")
 """
 

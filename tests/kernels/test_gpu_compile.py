@@ -23,6 +23,7 @@ ATTENTION = {"write_kv", "decode", "merge", "mixed"}
 OPS = {"add_norm", "norm_rotate", "activate", "best", "pick", "cutoff", "race", "advance"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_each_kernel_compiles_within_shared_memory_and_registers(capability):
     pytest.importorskip("triton")

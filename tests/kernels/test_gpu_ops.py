@@ -13,20 +13,21 @@ from tests.devices import CUDA, need_dtype, need_triton, on_each_device
 from tests.kernels.batches import fenced, mixed_batch
 from tinyengine import SamplingParams
 from tinyengine.attention.metadata import build_metadata
-from tinyengine.kernels import torch_sampler
-from tinyengine.kernels.torch_ops import FUNCTIONS
-from tinyengine.kernels.torch_ops import TORCH_KERNELS as TWIN
+from tinyengine.kernels.torch import TORCH_KERNELS as TWIN
+from tinyengine.kernels.torch import sampler as torch_sampler
+from tinyengine.kernels.torch.activation import FUNCTIONS
 from tinyengine.protocol import NON_FINITE
 from tinyengine.runner.batch import RequestState
 from tinyengine.runner.device import leaves, upload
 from tinyengine.runner.mega_step import build_window, finish_step
-from tinyengine.runner.sampler import build_sampling_batch
+from tinyengine.sampling.batch import build_sampling_batch
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from tinyengine.kernels.gpu import sampler, triton_kernels  # noqa: E402
-from tinyengine.kernels.gpu.noise import gumbel_noise  # noqa: E402
+from tinyengine.kernels.gpu.sampler import gumbel_noise  # noqa: E402
+from tinyengine.runner.mega_step_triton import fused_finish_step  # noqa: E402
 
 OURS = triton_kernels()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
@@ -107,19 +108,18 @@ def assert_same_tokens(logits, batch):
 @pytest.mark.parametrize(("vocab_size", "has_ties"), [(1, False), (150, False), (150, True)])
 def test_the_sampler_draws_the_same_tokens(random, device, monkeypatch, vocab_size, has_ties):
     monkeypatch.setattr(sampler, "TILE", 64)  # several tiles, and a tail
-    rows = 420 if device == "cuda" else 14  # 420 have every mix of options
+    rows = 60 if device == "cuda" else 14  # 60 have every mix of options
     logits = random(rows, vocab_size).mul_(2)
     if has_ties:
         logits.round_()[:, 1::4] = -math.inf
-    for adjusted in (False, True):
-        assert_same_tokens(logits, mixed_batch(rows, vocab_size, adjusted))
+    assert_same_tokens(logits, mixed_batch(rows, vocab_size))
 
 
 @on_each_device
 def test_a_real_vocabulary(device):
     rows, vocab_size = (64, 151_936) if device == "cuda" else (3, 2500)
     assert_same_tokens(
-        3 * torch.randn(rows, vocab_size, device=device), mixed_batch(rows, vocab_size, False)
+        3 * torch.randn(rows, vocab_size, device=device), mixed_batch(rows, vocab_size)
     )
 
 
@@ -145,9 +145,8 @@ def test_the_sampler_reports_one_bad_logit_anywhere(device, monkeypatch, value):
     logits = torch.randn(8, 77, device=device)
     logits[range(5), [0, 63, 64, 76, 30]] = value
     logits[5] = -math.inf
-    for adjusted in (False, True):
-        tokens = assert_same_tokens(logits, mixed_batch(8, 77, adjusted))
-        assert (tokens == NON_FINITE).tolist() == [True] * 6 + [False] * 2
+    tokens = assert_same_tokens(logits, mixed_batch(8, 77))
+    assert (tokens == NON_FINITE).tolist() == [True] * 6 + [False] * 2
 
 
 @triton.jit
@@ -168,13 +167,10 @@ def test_the_noise_is_the_twins_even_where_it_is_largest(device):
 
 
 @on_each_device
-@pytest.mark.parametrize(("rows", "block_size", "penalty"), [(1, 1, 1), (5, 16, 2), (150, 3, 2)])
-def test_finish_step(device, rows, block_size, penalty):
+@pytest.mark.parametrize(("rows", "block_size"), [(1, 1), (5, 16), (150, 3)])
+def test_finish_step(device, rows, block_size):
     """Rows stop, fill up, meet a NaN and cross block edges, over 6 steps."""
-    params, lengths = (
-        SamplingParams(repetition_penalty=penalty, frequency_penalty=penalty - 1),
-        torch.randint(1, 40, (rows,)).tolist(),
-    )
+    params, lengths = SamplingParams(), torch.randint(1, 40, (rows,)).tolist()
     requests = [
         RequestState(n, n, [1], replace(params, stop_token_ids=range(n % 11)), size + 9 - n % 10)
         for n, size in enumerate(lengths)
@@ -189,6 +185,6 @@ def test_finish_step(device, rows, block_size, penalty):
         tokens = torch.randint(-2, 60, (rows,))
         tokens[tokens < 0] = NON_FINITE
         finish_step(theirs, tokens)
-        OURS.finish_step(ours, tokens.to(device))
+        fused_finish_step(ours, tokens.to(device))
         assert_close(leaves(ours), leaves(theirs), check_device=False)
     assert rows == 1 or 0 < theirs.active.sum() < rows

@@ -4,22 +4,21 @@ import pytest
 import torch
 
 from tests.helpers import FAMILIES
-from tinyengine import SamplingParams
-from tinyengine.bench.launches import count_launches
+from tinyengine.bench.engines import TinyEngine
 
 pytest.importorskip("triton")
-from tinyengine.kernels.gpu import launch  # noqa: E402
 
 
 @pytest.fixture
-def count(toy, make_llm, monkeypatch):
+def count(toy, monkeypatch):
     monkeypatch.setattr("tinyengine.startup.choices.choose_device", lambda _: torch.device("meta"))
 
     def launches(family="llama", layers=2, rows=1, kernels="triton", **options):
         folder = toy(family, num_hidden_layers=layers)
-        llm = make_llm(folder, dtype="float16", kernels=kernels, attention_backend="triton")
-        llm.engine.runner.backend.num_cores = 132  # an H100's, so that contexts are split
-        return count_launches(llm.engine.runner, rows, SamplingParams(**options))
+        paths = {"kernels": kernels, "attention_backend": "triton"}
+        ours = TinyEngine(folder, device="cpu", dtype="float16", sampling=options, **paths)
+        ours.llm.engine.runner.backend.num_cores = 132  # an H100's, so that contexts are split
+        return ours.count_launches(rows)
 
     return launches
 
@@ -35,7 +34,7 @@ def test_a_greedy_step(count, family, rows):
 
 def test_what_sampling_adds(count):
     greedy, random = count(), count(temperature=1)
-    assert count(repetition_penalty=2) == greedy
+    assert 0 < count(repetition_penalty=2) - greedy <= 8
     assert 0 < random - greedy <= 4
     assert 0 < count(temperature=1, top_k=40, top_p=0.9) - random <= 20
 
@@ -55,8 +54,10 @@ def test_each_op_is_exactly_one_launch(count, monkeypatch):
                 ops.append((op.name(), len(launches) - before))
             return result
 
-    for module in ("activation", "attention", "norm", "rope", "sampler", "step"):
-        path = f"{launch.__package__}.{module}.launch"
+    count()  # it imports the modules
+    in_kernels = [f"kernels.gpu.{name}" for name in ("activation", "norm", "rope", "sampler")]
+    for module in ("attention.triton_backend", "runner.mega_step_triton", *in_kernels):
+        path = f"tinyengine.{module}.launch"
         monkeypatch.setattr(path, lambda *args, **options: launches.append(args[0]))
     with Watch():
         count(temperature=1, top_k=40)

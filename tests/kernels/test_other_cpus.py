@@ -11,13 +11,15 @@ import pytest
 
 from tinyengine.kernels.cpu.vectors import FEATURES
 
+pytestmark = pytest.mark.slow
+
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 needs_avx2 = pytest.mark.skipif("+avx2" not in FEATURES, reason="needs a CPU with AVX2")
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
 TESTS = [
     "tests/kernels/test_ops.py",
     "tests/kernels/test_attention.py",
-    "tests/kernels/test_same_bits.py::test_any_schedule_gives_the_same_bits[qwen3]",
+    "tests/kernels/test_batch_invariance.py::test_any_schedule_gives_the_same_bits[qwen3]",
 ]
 
 
@@ -48,6 +50,6 @@ def test_the_results_are_right(settings, tmp_path):
 @needs_avx2
 def test_every_kernel_compiles_for_aarch64(tmp_path):
     vector_fmas = json.loads(run("tests.kernels.compile_for_arm", AVX2, tmp_path))
-    assert len(vector_fmas) == 13
-    assert len(vector_fmas["_product"]) == 3  # one for each dtype of weights
-    assert min(vector_fmas["_product"] + vector_fmas["_attend"]) >= 6 * 4  # a tile, in NEON
+    assert len(vector_fmas) == 10
+    assert len(vector_fmas["_matmul"]) == 3  # one for each dtype of weights
+    assert min(vector_fmas["_matmul"] + vector_fmas["_attend"]) >= 6 * 4  # a tile, in NEON

@@ -22,7 +22,7 @@ from tinyengine.loading.loader import load_model
 
 msgspec = pytest.importorskip("msgspec")
 
-from tinyengine.pipeline import job, messages, rendezvous, ring, stage, worker  # noqa: E402
+from tinyengine.pipeline import messages, rendezvous, ring, stage, worker  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 PROMPTS = random_prompts(30, 4)
@@ -152,7 +152,7 @@ def test_what_stages_cannot_do_is_refused_before_any_starts(make_llm, spawned, o
 def make_job(folder, index=0, store_file=None, **options):
     """A job as a worker gets it, from over the wire."""
     checkpoint = open_checkpoint(folder)
-    sent = job.Job(
+    sent = messages.Job(
         stage=index,
         **dict.fromkeys(("local_stage", "num_local_stages", "num_threads", "parent_pid"), 1),
         store_file=store_file,
@@ -160,7 +160,7 @@ def make_job(folder, index=0, store_file=None, **options):
         model_config=checkpoint.config,
         weight_files=[str(file) for file in checkpoint.weight_files],
     )
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=job.Job)
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=messages.Job)
 
 
 @pytest.fixture

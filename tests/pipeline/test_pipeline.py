@@ -20,6 +20,7 @@ from tinyengine.engine import Engine
 from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.models.toy import save_toy_model
 from tinyengine.pipeline.stage_runner import StageRunner
+from tinyengine.runner.interface import Runner
 from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
 from tinyengine.startup.builder import load_runner
@@ -116,14 +117,16 @@ def test_stages_replay_their_decode_steps(toy, expected, options):
     checkpoint, config = open_checkpoint(folder), replace(config, device="cpu")
     stages = [load_runner(checkpoint, config, StageRunner, layers) for layers in split_layers(3, 3)]
 
-    class InARow:
+    class InARow(Runner):
+        reset = close = None
+
         def execute(self, plan):
             result = None
             for stage in stages:
                 result = stage.run(plan, result)
             return result
 
-    engine = Engine(Scheduler(config, stages[0].num_blocks), InARow())
+    engine = Engine(Scheduler(config, stages[0].num_blocks), InARow(config, 0, None))
     requests = [Request(index, prompt, TWELVE) for index, prompt in enumerate(PROMPTS)]
     for request in requests:
         engine.scheduler.add_request(request)
@@ -133,7 +136,9 @@ def test_stages_replay_their_decode_steps(toy, expected, options):
     assert all(stage.graphs.graphs for stage in stages)
     for stage in stages:
         check_graphs(
-            "replay", lambda c, n, s=stage: StageRunner(s.model, c, 64, n, s.backend), config
+            "replay",
+            lambda c, n, mode, s=stage: StageRunner(s.model, c, 64, n, s.backend, mode),
+            config,
         )
 
 
@@ -158,7 +163,7 @@ def test_chunks_in_flight(pipeline, assert_same):
     def look(plan):
         for request in llm.engine.scheduler.running:
             assert request.num_computed_tokens <= request.num_tokens
-            depths.append(request.num_plans_in_flight)
+            depths.append(1 + len(llm.engine._in_flight))
 
     after_each_schedule(llm, look)
     assert_same(llm, random_prompts(12, 12))
@@ -210,7 +215,7 @@ def test_send_not_awaited(pipeline, assert_same):
 def test_decoding_requests_are_spread_over_the_plans(pipeline, num_stages):
     llm = pipeline(num_stages)
     plans = []
-    after_each_schedule(llm, lambda plan: plans.append((plan, len(llm.engine._queue))))
+    after_each_schedule(llm, lambda plan: plans.append((plan, len(llm.engine._in_flight))))
     llm.generate(random_prompts(*[5] * 6), max_tokens=10)
     steady = [(plan, others) for plan, others in plans if plan.scheduled][num_stages:-num_stages]
     shapes = {(len(plan.scheduled), plan.num_steps, others + 1) for plan, others in steady}
@@ -219,12 +224,12 @@ def test_decoding_requests_are_spread_over_the_plans(pipeline, num_stages):
 
 def test_abort_with_a_plan_in_flight(pipeline, assert_same):
     llm = pipeline(max_num_batched_tokens=4, num_blocks=24)
-    dropped, other = ([llm.intake.from_prompt(p, TWELVE)] for p in random_prompts(60, 3, seed=3))
-    llm.dispatcher.submit(dropped + other)
-    llm.dispatcher.wait(lambda: llm.stats.scheduler_calls)
-    llm.dispatcher.cancel(dropped)
-    assert llm.engine._queue
-    llm.dispatcher.wait(other[0].has_ended)
+    dropped, other = ([llm.frontend.from_prompt(p, TWELVE)] for p in random_prompts(60, 3, seed=3))
+    llm.frontend._dispatcher.submit(dropped + other)
+    llm.frontend._dispatcher.wait(lambda: llm.stats.scheduler_calls)
+    llm.frontend._dispatcher.cancel(dropped)
+    assert llm.engine._in_flight
+    llm.frontend._dispatcher.wait(other[0].has_ended)
     assert_same(llm)  # in the blocks that the dropped chunk is still writing to
 
 

@@ -1,4 +1,4 @@
-"""A program that uses every member on the API page of commit c51e47d, in the page's order."""
+"""A program that uses every member on the API page of the last release, in the page's order."""
 
 from dataclasses import asdict
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tinyengine
-from tests.helpers import ids, random_prompts
+from tests.helpers import random_prompts
 from tests.toy_tokenizers import save_text_model
 from tinyengine import LLM, SamplingParams, trace
 from tinyengine.attention.metadata import AttentionMetadata, advance_metadata, build_metadata
@@ -18,8 +18,6 @@ from tinyengine.protocol import (
     ScheduledRequest,
     SchedulerOutput,
 )
-from tinyengine.runner.graphs import Recording
-from tinyengine.runner.mega_step import NO_TOKEN, build_window
 from tinyengine.scheduler.request import Request, RequestUpdate
 from tinyengine.scheduler.scheduler import Scheduler
 
@@ -36,7 +34,6 @@ ENGINE_DEFAULTS = {
     "enable_prefix_caching": True,
     "attention_backend": "auto",
     "graph_mode": "auto",
-    "compile": False,
     "num_speculative_tokens": 0,
     "pipeline_parallel_size": 1,
 }
@@ -89,11 +86,6 @@ def test_llm_options_completion_and_stats(tmp_path, expected):
         chat = llm.chat(messages=[{"role": "user", "content": "one"}], params=PARAMS)
         assert [chat.token_ids] == expected(tmp_path, [chat.prompt_token_ids], PARAMS)
     llm.close()
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_compile_is_accepted(make_llm, wanted, dtype):
-    assert ids(make_llm(compile=True, dtype=dtype).generate(PROMPTS, PARAMS)) == wanted
 
 
 def test_traces_and_figures(llm):
@@ -169,26 +161,11 @@ def test_the_runner_by_hand(llm, wanted):
     assert runner.kv_cache.shape == (2, 2, 1 + runner.num_blocks, 16, 2, 16)
 
     new = NewRequest(0, prompt, PARAMS, 11)
-    [request] = runner.batch.update(SchedulerOutput([ScheduledRequest(0, 0, 6, [], [1])], [new]))
-    assert (request.request_id, request.token_ids, request.input_ids) == (0, prompt, prompt)
-    assert (request.params, request.max_len) == (PARAMS, 11)
-    assert (request.num_computed_tokens, request.seq_len) == (0, 6)
-    hidden = runner.forward(torch.tensor(prompt), runner.batch.metadata([request], [6]))
-    assert runner.model.logits(hidden)[-1].argmax() == wanted[0][0]
-    assert runner.model.logits(hidden[None, -2:]).shape == (1, 2, runner.model.vocab_size)
-
-    requests = runner.batch.update(SchedulerOutput([ScheduledRequest(0, 6, 1, wanted[0][:1])]))
-    window = build_window(requests, runner.batch.metadata(requests, [11]), 4, 200)
-    assert has_fields(window, "input_ids metadata sampling active max_lens stop_token_ids step")
-    assert runner.get_logits(window.input_ids, window.metadata).argmax() == wanted[0][1]
-    with Recording() as recording:
-        runner.decode_step(window)
-    recording.replay()
-    recording.replay()
-    assert window.tokens[:, 0].tolist() == [*wanted[0][1:4], NO_TOKEN]
-    assert window.logprobs.numel() == 0
-    assert runner.execute_window(requests, 4).sampled_token_ids == {0: wanted[0][1:]}
-    assert runner.stats.forward_passes == 4
+    prefill = runner.execute(SchedulerOutput([ScheduledRequest(0, 0, 6, [], [1])], [new]))
+    assert prefill.sampled_token_ids == {0: wanted[0][:1]}
+    window = SchedulerOutput([ScheduledRequest(0, 6, 1, wanted[0][:1])], num_steps=4)
+    assert runner.execute(window).sampled_token_ids == {0: wanted[0][1:]}
+    assert runner.stats.forward_passes == 5
     runner.reset()
 
 

@@ -1,28 +1,16 @@
-"""What a program could count on in commit c51e47d, and a faster path could break unnoticed."""
+"""What a program could count on in the last release, and a faster path could break unnoticed."""
 
 import math
 import multiprocessing
-import types
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from tests.attention.dense import dense_attention
 from tests.helpers import ids, random_prompts
 from tinyengine import SamplingParams, trace
-from tinyengine.attention.backend import AttentionBackend
-from tinyengine.attention.metadata import build_metadata
-from tinyengine.engine import Engine
-from tinyengine.reference import Reference
-from tinyengine.runner import mega_step
-from tinyengine.runner.model_runner import ModelRunner
-from tinyengine.scheduler.request import Request
+from tinyengine.verification.reference import Reference
 
 PROMPTS, PARAMS = random_prompts(14, 3), SamplingParams(max_tokens=20)
-# For one pass over the prompts, and windows of 16 and 3.
-CALLS = {"execute": 3, "execute_window": 2, "decode_step": 19, "forward": 20, "get_logits": 19}
 
 
 @pytest.fixture
@@ -37,120 +25,13 @@ def check(llm, toy, expected):
     return generate
 
 
-def spying_on(function, calls):
-    def spy(*args):
-        calls.append([arg.tolist() for arg in args if torch.is_tensor(arg)])  # it reads values
-        return function(*args)
-
-    return spy
-
-
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("where", ["a subclass", "the object", "the class"])
-def test_a_runners_method_of_your_own_is_called(llm, check, monkeypatch, name, where):
-    old, calls = llm.engine.runner, []
-    if where == "a subclass":
-        mine = type("Mine", (ModelRunner,), {name: spying_on(getattr(ModelRunner, name), calls)})
-        parts = old.model, old.config, old.max_model_len, old.num_blocks, old.backend, old.graphs
-        llm.engine.runner = mine(*parts)
-    else:
-        owner = old if where == "the object" else ModelRunner
-        monkeypatch.setattr(owner, name, spying_on(getattr(owner, name), calls))
-    check()
-    assert len(calls) == CALLS[name]
-
-
-@pytest.mark.parametrize("name", ["embed", "run_layers", "logits", "prepare"])
-def test_a_patched_model_or_back_end_is_called(llm, check, monkeypatch, name):
-    runner, calls = llm.engine.runner, []
-    owner = runner.backend if name == "prepare" else runner.model
-    monkeypatch.setattr(owner, name, spying_on(getattr(owner, name), calls))
-    check()
-    assert len(calls) == 20
-
-
-@pytest.mark.parametrize("in_a_new_runner", [False, True])
-def test_a_model_of_your_own_needs_only_the_offered_members(llm, check, in_a_new_runner):
-    old = llm.engine.runner
-    members = "embed", "run_layers", "logits", "vocab_size", "device", "layer_ids"
-    model = types.SimpleNamespace(**{name: getattr(old.model, name) for name in members})
-    if in_a_new_runner:
-        parts = old.config, old.max_model_len, old.num_blocks, old.backend, old.graphs
-        llm.engine.runner = type(old)(model, *parts)
-    else:
-        old.model = model
-    check()
-
-
-def test_a_patched_delta_is_called_until_it_is_taken_out(check, monkeypatch):
-    calls = []
-    with monkeypatch.context() as patch:
-        patch.setattr(mega_step, "advance_metadata", spying_on(mega_step.advance_metadata, calls))
-        check()
-    check()
-    assert calls == [[[True, True]]] * 18 + [[[False, False]]]
-
-
-def test_logits_of_your_own_may_have_any_dtype_and_strides(llm, check):
-    get_logits = llm.engine.runner.get_logits
-    llm.engine.runner.get_logits = lambda *args: get_logits(*args).double().T.contiguous().T
-    check()
-
-
-def test_a_back_end_of_your_own_reads_values_and_writes_through_views(llm, check):
-    class Mine(AttentionBackend):
-        def prepare(self, metadata, kv_cache):
-            passes.append(metadata.seq_lens.tolist())
-
-            def attend(layer, query, key, value):
-                cache = kv_cache[layer].flatten(1, 2)
-                cache[:, metadata.slot_mapping] = torch.stack([key, value])
-                outputs = []
-                for row, rows_query in enumerate(query.split(metadata.query_lens)):
-                    pages = kv_cache[layer][:, metadata.block_table[row]].flatten(1, 2)
-                    outputs.append(dense_attention(rows_query, *pages[:, : passes[-1][row]]))
-                return torch.cat(outputs).float()
-
-            return attend
-
-    runner, passes = llm.engine.runner, []
-    runner.backend = Mine(runner.backend.spec)
-    check()
-    assert len(passes) == 20
-
-
-def test_a_tape_of_your_own_can_replay_the_model(llm):
-    """Chapter 6's."""
-
-    class Tape(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            entries.append((op, args, kwargs or {}, op(*args, **(kwargs or {}))))
-            return entries[-1][-1]
-
-    entries, input_ids, runner = [], torch.tensor([5]), llm.engine.runner
-    metadata = build_metadata([0], [1], [[1]], 16)
-    with Tape():
-        logits = runner.get_logits(input_ids, metadata)
-    input_ids += 1
-    for op, args, kwargs, result in entries:
-        for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
-            if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
-                old.copy_(new)
-    torch.testing.assert_close(logits, runner.get_logits(torch.tensor([6]), metadata))
-
-
-def test_a_runner_needs_only_execute_and_stats_and_nothing_stays_in_flight(llm, toy, expected):
-    class Least:
-        execute, stats = llm.engine.runner.execute, llm.engine.runner.stats
-
-    engine, request = Engine(llm.engine.scheduler, Least()), Request(0, PROMPTS[0], PARAMS)
-    engine.scheduler.add_request(request)
-    engine.step()
-    while not request.finish_reason:
-        assert request.num_computed_tokens == request.num_tokens - 1
-        engine.step()
-    assert [request.token_ids[14:]] == expected(toy(), PROMPTS[:1], PARAMS)
-    assert engine.stats.forward_passes == 20
+@pytest.mark.parametrize("options", [{}, {"async_scheduling": True}], ids=str)
+def test_an_execute_of_your_own_gets_every_plan(make_llm, toy, expected, options):
+    llm, plans = make_llm(dtype="auto", **options), []
+    execute = llm.engine.runner.execute
+    llm.engine.runner.execute = lambda plan: plans.append(plan.num_steps) or execute(plan)
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
+    assert plans == [1, 16, 3]
 
 
 def test_a_trace_sees_every_forward_pass(llm, check):
@@ -159,21 +40,6 @@ def test_a_trace_sees_every_forward_pass(llm, check):
     check()
     positions = [max(forward.positions) for step in run.steps for forward in step.forwards]
     assert positions == list(range(13, 33))
-
-
-def test_a_trace_takes_a_runner_that_keeps_no_batch(llm, check):
-    class Mine(ModelRunner):
-        def reset(self):
-            old.reset()
-
-        def execute(self, plan):
-            return old.execute(plan)
-
-    old = llm.engine.runner
-    llm.engine.runner = Mine(old.model, old.config, old.max_model_len, 1, old.backend, None)
-    with trace.record(llm) as run:
-        check()
-    assert len(run.steps) == 3
 
 
 def test_the_cache_is_indexed_by_layer_block_offset_and_head(llm, toy):

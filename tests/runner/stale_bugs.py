@@ -1,23 +1,25 @@
 """Bugs to plant. Each is harmless in eager mode, and goes stale in a graph."""
 
-from tinyengine.runner import mega_step, model_runner
+from tinyengine.attention import metadata as attention
+from tinyengine.runner import mega_step
 
 
 def rebinding(monkeypatch):
     """`positions = positions + 1` in place of `positions += 1`."""
-    advance, old_tensors = mega_step.advance_metadata, []
+    advance, old_tensors = attention.advance_metadata, []
 
     def planted(metadata, active):
         old_tensors.append(metadata.positions)  # or a CUDA graph would read freed memory
         object.__setattr__(metadata, "positions", metadata.positions.clone())
         advance(metadata, active)
 
-    monkeypatch.setattr(mega_step, "advance_metadata", planted)
+    monkeypatch.setattr(attention, "advance_metadata", planted)
+    monkeypatch.setattr(mega_step, "finish_step_for", lambda _: mega_step.finish_step)  # unfused
 
 
 def host_counter(monkeypatch):
     """The step number is kept in a Python integer."""
-    step, run_window, counter = model_runner.decode_step, model_runner.run_window, [0]
+    step, run_window, counter = mega_step.decode_step, mega_step.run_window, [0]
 
     def planted(window, *args):
         window.step.fill_(counter[0])
@@ -30,5 +32,5 @@ def host_counter(monkeypatch):
         counter[0] = 0
         return steps_run
 
-    monkeypatch.setattr(model_runner, "decode_step", planted)
-    monkeypatch.setattr(model_runner, "run_window", run_from_zero)
+    monkeypatch.setattr(mega_step, "decode_step", planted)
+    monkeypatch.setattr(mega_step, "run_window", run_from_zero)

@@ -9,10 +9,10 @@ import torch
 from tests.helpers import FAMILIES, ids, random_prompts
 from tests.runner.stale_bugs import rebinding
 from tinyengine import SamplingParams
-from tinyengine.kernels.cpu import activate
+from tinyengine.kernels.cpu.activation import activate
 from tinyengine.kernels.cpu.compiler import kernel
-from tinyengine.kernels.launch import Launch
-from tinyengine.kernels.recording import Recording
+from tinyengine.kernels.cpu.launch import Launch
+from tinyengine.runner.recording import Recording
 
 PROMPTS, PARAMS = random_prompts(14, 3, 250), SamplingParams(max_tokens=40)
 
@@ -34,13 +34,11 @@ def test_later_windows_bind_nothing_and_pad_no_rows(family, toy, make_llm, expec
     assert {len(window.active) for window, _ in llm.engine.runner.graphs.graphs.values()} == {3}
 
 
-def test_a_step_that_goes_stale_runs_eagerly_unless_replay_is_asked_for(
-    toy, make_llm, expected, monkeypatch
-):
+def test_a_replay_goes_stale_as_a_cuda_graph_does(toy, make_llm, expected, monkeypatch):
     wanted = expected(toy(), PROMPTS, PARAMS)
-    auto, replay = (make_llm(dtype="auto", graph_mode=mode) for mode in ("auto", "replay"))
+    eager, replay = (make_llm(dtype="auto", graph_mode=mode) for mode in ("off", "auto"))
     rebinding(monkeypatch)
-    assert ids(auto.generate(PROMPTS, PARAMS)) == wanted
+    assert ids(eager.generate(PROMPTS, PARAMS)) == wanted
     assert ids(replay.generate(PROMPTS, PARAMS)) != wanted
 
 

@@ -1,4 +1,4 @@
-"""The CUDA branch of `StepGraphs`, on a CPU with a model of the driver, and on a GPU.
+"""`CudaStepGraphs`, on a CPU with a model of the driver, and on a GPU.
 
 The model has the flaw of https://github.com/pytorch/pytorch/issues/193402: graphs share their
 stream's workspace, and destroying any of them frees it. It says nothing else about CUDA.
@@ -16,10 +16,8 @@ import torch
 from tests.devices import CUDA
 from tests.helpers import ids, random_prompts
 from tinyengine import SamplingParams
-from tinyengine.kernels import cuda_graphs
-from tinyengine.kernels.recording import Recording
-from tinyengine.runner import graphs
-from tinyengine.runner.graphs import StepGraphs
+from tinyengine.runner import cuda_graphs, graphs
+from tinyengine.runner.recording import Recording
 
 PARAMS = SamplingParams(max_tokens=4)
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
@@ -64,7 +62,8 @@ def new_llm(device, make_llm, monkeypatch):
     def make():
         options = {"kernels": "torch", "attention_backend": "torch", "graph_mode": "off"}
         llm = make_llm(device=device, dtype="float32", num_blocks=9, **options)
-        llm.engine.runner.graphs = StepGraphs("cuda", llm.engine.runner.device)
+        runner = llm.engine.runner
+        runner.graphs = cuda_graphs.CudaStepGraphs(runner.model.kernels, runner.backend, 4096)
         return llm
 
     return make
@@ -91,16 +90,16 @@ def test_more_shapes_than_are_kept(new_llm, check, monkeypatch):
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_a_capture_that_is_cut_short(new_llm, check, error):
     llm, calls = new_llm(), itertools.count()
-    get_logits = llm.engine.runner.get_logits
+    run_layers = llm.engine.runner.model.run_layers
 
     def failing(*args):
-        if next(calls) == 3:  # each graph has a warm-up and a capture
+        if next(calls) == 5:  # each call has a prefill, and each graph a warm-up and a capture
             if error is RuntimeError:
                 raise error
             signal.raise_signal(signal.SIGINT)
-        return get_logits(*args)
+        return run_layers(*args)
 
-    llm.engine.runner.get_logits = failing
+    llm.engine.runner.model.run_layers = failing
     check(llm, 1)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

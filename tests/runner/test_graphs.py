@@ -17,12 +17,12 @@ from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.loading.loader import load_model
 from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
-from tinyengine.reference import Reference
-from tinyengine.runner import graphs, mega_step, model_runner
+from tinyengine.runner import graphs, model_runner
 from tinyengine.runner.batch import RequestState
-from tinyengine.runner.graphs import Recording, StepGraphs
 from tinyengine.runner.model_runner import ModelRunner
+from tinyengine.runner.recording import Recording
 from tinyengine.startup import choices
+from tinyengine.verification.reference import Reference
 
 on_each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 in_each_graph_mode = pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_on_triton_a_graph_depends_on_the_bucket_and_the_sampler_alone(device, m
             )
             requests.append(RequestState(row, row, [0], params, 4096, 0, rng.randrange(4000), [0]))
         with torch.inference_mode():
-            runner._prepare_window(sorted(requests, key=lambda r: -r.seq_len), rng.randint(1, 16))
+            runner.load_window(sorted(requests, key=lambda r: -r.seq_len), rng.randint(1, 16))
     sizes = [len(window.active) for window, _ in runner.graphs.graphs.values()]
     assert sizes.count(2) == 3  # greedy, with a temperature, and with top-k or top-p
 
@@ -257,14 +257,14 @@ def run_a_window_on_meta(folder, backend_name, mode, monkeypatch):
     model = load_model(checkpoint, torch.float16, device, kernels=kernels)
     spec = choices.attention_spec(checkpoint, config, device)
     backend = choices.choose_backend(backend_name, spec)
-    runner = ModelRunner(model, config, 64, 9, backend, mode and StepGraphs(mode, device))
+    runner = ModelRunner(model, config, 64, 9, backend, mode)
     new = [NewRequest(i, [1] * 15, EVERY_FEATURE, 32) for i in range(3)]
     scheduled = [ScheduledRequest(i, 14, 1, [], [1 + i, 4 + i]) for i in range(3)]
     start_read_back = model_runner.start_read_back
 
-    def read_zeros(*results):
-        assert all(result.is_meta for result in results)
-        return start_read_back(*(torch.zeros_like(result, device="cpu") for result in results))
+    def read_zeros(*tensors):
+        assert all(one.is_meta for one in tensors)
+        return start_read_back(*(torch.zeros_like(one, device="cpu") for one in tensors))
 
     monkeypatch.setattr(model_runner, "start_read_back", read_zeros)
     runner.execute(SchedulerOutput(scheduled, new, num_steps=16))
@@ -274,8 +274,8 @@ def run_a_window_on_meta(folder, backend_name, mode, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "backend", "mode"),
     [
-        ("llama", "torch", None),
-        ("qwen3", "triton", None),
+        ("llama", "torch", "off"),
+        ("qwen3", "triton", "off"),
         ("gpt2", "torch", "replay"),
         ("llama", "triton", "replay"),
     ],
@@ -288,9 +288,11 @@ def test_a_whole_window_runs_on_the_meta_device(family, backend, mode, toy, monk
 
 
 def test_the_meta_device_catches_a_planted_sync(toy, monkeypatch):
-    monkeypatch.setattr(mega_step, "advance_metadata", lambda metadata, active: active.tolist())
+    monkeypatch.setattr(
+        "tinyengine.attention.metadata.advance_metadata", lambda metadata, active: active.tolist()
+    )
     with pytest.raises(NotImplementedError, match="meta tensor"):
-        run_a_window_on_meta(toy(), "torch", None, monkeypatch)
+        run_a_window_on_meta(toy(), "torch", "off", monkeypatch)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=CUDA)])  # a CPU has `meta` for this
@@ -305,23 +307,18 @@ def test_a_window_waits_for_the_device_only_to_read_back(
     llm.generate(random_prompts(14, 5, 9), EVERY_FEATURE)  # compiling and capturing may wait
     set_mode = torch.cuda.set_sync_debug_mode
     runner, windows = llm.engine.runner, []
-    execute, read_back = runner.execute_window, runner._read_back
+    run_window = runner._run_window
 
-    def strict_window(requests, num_steps):
-        windows.append(num_steps)
+    def strict_window(plan, requests):
+        windows.append(plan.num_steps)
         set_mode("error")
         try:
             with pytest.raises(RuntimeError):  # so the check is on
                 runner.kv_cache.flatten()[0].item()
-            return execute(requests, num_steps)
+            return run_window(plan, requests)
         finally:
             set_mode("default")
 
-    def permitted_read_back(*results):
-        set_mode("default")
-        return read_back(*results)
-
-    monkeypatch.setattr(runner, "execute_window", strict_window)
-    monkeypatch.setattr(runner, "_read_back", permitted_read_back)
+    monkeypatch.setattr(runner, "_run_window", strict_window)
     llm.generate(random_prompts(14, 5, 9, seed=1), EVERY_FEATURE)
     assert windows == [16]

@@ -1,13 +1,14 @@
 import dataclasses
+from contextlib import nullcontext
 
 import pytest
 
-from tests.devices import CUDA, need_triton, on_each_device
+from tests.devices import CUDA, need_triton
 from tests.helpers import FAMILIES, ids, random_prompts
 from tinyengine import SamplingParams, output_hash
-from tinyengine.protocol import SCRATCH_BLOCK
+from tinyengine.protocol import NO_TOKEN, SCRATCH_BLOCK
 from tinyengine.runner import mega_step, model_runner
-from tinyengine.runner.mega_step import NO_TOKEN
+from tinyengine.runner.observer import Observer
 
 PROMPTS = random_prompts(3, 16, 29, 14, 7, 22, 10, 31)
 
@@ -23,9 +24,7 @@ def on_triton(device):
     ("block_size", "fused_on"),
     [*((size, None) for size in (1, 4, 7, 16)), (7, "cpu"), pytest.param(7, "cuda", marks=CUDA)],
 )
-def test_each_delta_equals_a_full_rebuild(
-    make_llm, expected, toy, monkeypatch, block_size, fused_on
-):
+def test_each_delta_equals_a_full_rebuild(make_llm, expected, toy, block_size, fused_on):
     [free_run] = expected(toy(), PROMPTS[:1], SamplingParams(max_tokens=40))
     params = [
         SamplingParams(max_tokens=40, stop_token_ids=[free_run[6]]),
@@ -33,12 +32,11 @@ def test_each_delta_equals_a_full_rebuild(
         SamplingParams(max_tokens=40),
     ]
     llm = make_llm(block_size=block_size, **on_triton(fused_on) if fused_on else {})
-    runner, seen_active = llm.engine.runner, set()
-    execute_window, decode_step = runner.execute_window, runner.decode_step
+    seen_active = set()
 
-    def checked_window(requests, num_steps):
-        def checked_step(window):
-            decode_step(window)
+    def checked_window(plan, requests, window, step):
+        def checked_step():
+            step()
             metadata = window.metadata
             for row, request in enumerate(requests):
                 # Rebuilt in plain Python, from the tokens so far and the scheduler's own blocks.
@@ -54,15 +52,15 @@ def test_each_delta_equals_a_full_rebuild(
                 slots = [block * block_size + i for block in blocks for i in range(block_size)]
                 if ended:
                     assert metadata.slot_mapping[row] // block_size == SCRATCH_BLOCK
-                elif window.step < num_steps:  # after the last step, the next block is not ours yet
+                elif window.step < plan.num_steps:  # the next plan brings the next block
                     assert metadata.slot_mapping[row] == slots[position]
                 seen_active.add(not ended)
             assert metadata.query_start_loc.tolist() == list(range(len(requests) + 1))
 
-        monkeypatch.setattr(runner, "decode_step", checked_step)
-        return execute_window(requests, num_steps)
+        return nullcontext(checked_step)
 
-    monkeypatch.setattr(runner, "execute_window", checked_window)
+    llm.engine.observers.append(observer := Observer())
+    observer.window = checked_window
     assert ids(llm.generate(PROMPTS[:3], params)) == expected(toy(), PROMPTS[:3], params)
     assert seen_active == {True, False}
 
@@ -109,21 +107,12 @@ def test_a_planted_bug_changes_the_hash(
 
     def buggy_step(window):
         old = dataclasses.asdict(window.metadata) | {"input_ids": window.input_ids.clone()}
-        mega_step.decode_step(window, runner.get_logits, runner.model.kernels)
+        mega_step.decode_step(window, runner._window_logits, runner.model.kernels)
         BUGS[bug](window, old)
 
-    monkeypatch.setattr(runner, "decode_step", buggy_step)
+    monkeypatch.setattr(runner, "_decode", buggy_step)
     reference = output_hash(expected(toy(family), PROMPTS[:3], params))
     assert (output_hash(llm.generate(PROMPTS[:3], params)) == reference) == (bug == "none")
-
-
-@on_each_device
-def test_the_fused_step_gives_way_to_a_patched_delta(device, make_llm, expected, toy, monkeypatch):
-    llm, calls, real = make_llm(**on_triton(device)), [], mega_step.advance_metadata
-    monkeypatch.setattr(mega_step, "advance_metadata", lambda *args: calls.append(real(*args)))
-    params = SamplingParams(max_tokens=6)
-    assert ids(llm.generate(PROMPTS[:1], params)) == expected(toy(), PROMPTS[:1], params)
-    assert len(calls) == 5
 
 
 def test_a_fresh_runner_needs_only_the_plans(make_llm, monkeypatch):

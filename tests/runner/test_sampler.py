@@ -13,10 +13,10 @@ from transformers import (
 
 from tests.helpers import ids, random_prompts
 from tinyengine import SamplingParams
-from tinyengine.kernels.torch_sampler import gumbel_noise
-from tinyengine.reference import Reference
-from tinyengine.runner.sampler import build_sampling_batch
+from tinyengine.kernels.torch.sampler import gumbel_noise
+from tinyengine.sampling.batch import build_sampling_batch
 from tinyengine.startup.choices import choose_kernels
+from tinyengine.verification.reference import Reference
 
 VOCAB, DRAWS, HISTORY, PROMPT_LEN = 24, 20_000, [0, 3, 5, 8, 13, 21, 3, 13, 13], 4
 LOGITS = torch.randn(VOCAB, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -78,7 +78,7 @@ def test_draws_follow_the_exact_distribution(kernels, options, varying):
     batch = build_sampling_batch([params] * DRAWS, [HISTORY] * DRAWS, [PROMPT_LEN] * DRAWS, VOCAB)
     positions = torch.full((DRAWS,), 6)
     (batch.seed if varying == "seed" else positions).copy_(torch.arange(DRAWS))
-    tokens = sample(LOGITS.expand(DRAWS, -1), positions, batch)
+    tokens = sample(batch.adjustments.adjust(LOGITS.expand(DRAWS, -1)), positions, batch)
     assert p_value(tokens, exact_distribution(params)) > 0.001
     # The test has the power to notice a temperature that is 15% off.
     probs = exact_distribution(params) ** 1.15

@@ -23,7 +23,7 @@ from hypothesis.stateful import (
 from tests.helpers import check_pool
 from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.protocol import NON_FINITE, SCRATCH_BLOCK, ModelRunnerOutput
-from tinyengine.scheduler.request import Call, Request
+from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 100))
@@ -183,7 +183,7 @@ class Machine(RuleBasedStateMachine):
     def arrive(self, arrivals):
         """A prompt may start with the tokens of the request before, output included."""
         room = self.scheduler.num_blocks * self.config.block_size
-        call = Call() if self.has_calls else None
+        call = object() if self.has_calls else None
         for borrowed, tail, max_tokens, stops in arrivals:
             prompt = (self.everyone[-1].tokens[:borrowed] if self.everyone else b"") + tail
             prompt = prompt[: room - 1]

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from tests.scheduler.machine import CONFIGS, POOLS, Machine, run_machine
+from tinyengine.scheduler.async_scheduler import AsyncScheduler
 from tinyengine.scheduler.block_pool import BlockPool
-from tinyengine.scheduler.overlap import OverlapScheduler
 from tinyengine.scheduler.request import Request
 from tinyengine.scheduler.scheduler import Scheduler
 
@@ -45,7 +45,7 @@ class Turns(Machine):
 
 
 class Overlap(Turns):
-    scheduler_class = OverlapScheduler
+    scheduler_class = AsyncScheduler
     num_chained = 0
 
     @initialize(config=CONFIGS, pool=POOLS, depth=st.just(2))
@@ -134,18 +134,19 @@ def run_past_a_stop(real, request, sampled):
     return real(request, sampled)
 
 
-def restore_no_counter(real, scheduler):
-    pass
+def restore_no_counter(real, scheduler, plan, output):
+    return Scheduler.update_from_output(scheduler, plan, output)
 
 
 def chain_past_an_ending(real, scheduler, plan):
     return real(scheduler, plan) or (scheduler.finished_ids and scheduler.running)
 
 
-def publish_what_is_in_flight(real, scheduler):
-    real(scheduler)
+def cache_a_window_in_flight(real, scheduler, plan, output):
+    updates = real(scheduler, plan, output)
     for request in scheduler.running:
         scheduler.pool.cache_full_blocks(request, request.num_computed_tokens)
+    return updates
 
 
 @pytest.mark.parametrize(
@@ -161,9 +162,9 @@ def publish_what_is_in_flight(real, scheduler):
         (Scheduler, "_make_room", never_preempt, "the oldest request did not advance"),
         (Scheduler, "update_from_output", never_roll_back, "the counter is wrong"),
         (Request, "commit", run_past_a_stop, "output is wrong|wrong ending"),
-        (OverlapScheduler, "_restore_counters", restore_no_counter, "the counter is wrong"),
-        (OverlapScheduler, "_has_same_rows", chain_past_an_ending, "passed an ending"),
-        (OverlapScheduler, "_restore_counters", publish_what_is_in_flight, "a cached block"),
+        (AsyncScheduler, "update_from_output", restore_no_counter, "the counter is wrong"),
+        (AsyncScheduler, "_has_same_rows", chain_past_an_ending, "passed an ending"),
+        (AsyncScheduler, "update_from_output", cache_a_window_in_flight, "a cached block"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -172,7 +173,7 @@ def test_a_planted_bug_is_found(monkeypatch, owner, method, bug, symptom):
     monkeypatch.setattr(owner, method, lambda *args: bug(real, *args))
     with pytest.raises(AssertionError, match=symptom):
         run_machine(
-            Overlap if owner is OverlapScheduler else FirstCome,
+            Overlap if owner is AsyncScheduler else FirstCome,
             max_examples=2000,
             phases=[Phase.generate],
         )

@@ -17,7 +17,8 @@ TEXT = "the train goes to 東京 then é😀 a"
 
 def place(tokenizer, prompt, tokens, at_a_time, stop=()):
     """The text, and its tokens as they are placed when a few arrive at a time."""
-    sample = Generation(Request(0, prompt, SamplingParams()), Detokenizer(tokenizer, prompt, stop))
+    request = Request(0, prompt, SamplingParams())
+    sample = Generation(request, Detokenizer(tokenizer, prompt, stop), "the prompt")
     alignment, placed = Alignment(), []
     while not sample.finish_reason:
         start = sample.num_ready

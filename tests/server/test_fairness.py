@@ -80,7 +80,7 @@ def test_an_answer_may_take_longer_than_a_client_may(server, monkeypatch):
 
 
 def test_large_prompts_do_not_take_every_thread(server, monkeypatch):
-    encoder, go_on, inside = server.llm.encoder, threading.Event(), []
+    encoder, go_on, inside = server.llm.frontend.encoder, threading.Event(), []
     encode = encoder.encode
 
     def slowly(prompt):

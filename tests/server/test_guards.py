@@ -31,7 +31,9 @@ def held_still(llm):
 
 
 def num_taken(llm):
-    return len({*list(llm.dispatcher._inbox), *list(llm.dispatcher._live.values())})
+    return len(
+        {*list(llm.frontend._dispatcher._inbox), *list(llm.frontend._dispatcher._live.values())}
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,9 @@ def test_100_dropped_connections_leave_no_block_held(serving, caplog):
     with serving(max_num_seqs=20) as server:
         llm, port = server.llm, server.port
         connections = [send(port, TEXT, ENDLESS | {"stream": n % 2 == 0}) for n in range(100)]
-        wait_until(lambda: len(llm.dispatcher._live) == 100 and llm.stats.generated_tokens)
+        wait_until(
+            lambda: len(llm.frontend._dispatcher._live) == 100 and llm.stats.generated_tokens
+        )
         for connection in connections:
             connection.close()
         for _ in range(10):  # and some leave at once, or in the middle of their body
@@ -202,7 +206,7 @@ def test_100_dropped_connections_leave_no_block_held(serving, caplog):
 def test_a_failed_step_fails_its_request_and_no_later_one(server, offline, monkeypatch, stream):
     request = {"model": "toy/1", "prompt": "a", "temperature": 0}
     with monkeypatch.context() as patch:
-        patch.setattr(server.llm.engine.runner, "execute_window", lambda *args: 1 / 0)
+        patch.setattr(server.llm.engine.runner, "_run_window", lambda *args: 1 / 0)
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
             list(server.client.completions.create(**request, stream=stream))
     assert server.llm.stats.used_blocks == 0
@@ -211,7 +215,7 @@ def test_a_failed_step_fails_its_request_and_no_later_one(server, offline, monke
 
 
 def test_windows_are_kept_short_even_for_a_request_that_is_not_streamed(server, monkeypatch):
-    monkeypatch.setattr("tinyengine.frontend.pacing.MAX_SECONDS", 0)
+    monkeypatch.setattr("tinyengine.scheduler.pacing.MAX_SECONDS", 0)
     before = server.llm.stats.scheduler_calls
     assert ask(server.port, TEXT, ENDLESS | {"max_tokens": 33})[0] == 200
     assert server.llm.stats.scheduler_calls - before == 1 + 16

@@ -7,7 +7,7 @@ import pytest
 
 from tests.server.raw import ask
 from tests.toy_tokenizers import decode
-from tinyengine.reference import Reference
+from tinyengine.verification.reference import Reference
 
 openai = pytest.importorskip("openai")
 MODEL = {"model": "toy/1"}

@@ -18,7 +18,7 @@ from tests.runner.stale_bugs import host_counter, rebinding
 from tinyengine import SamplingParams
 from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
-from tinyengine.kernels.torch_ops import TORCH_KERNELS
+from tinyengine.kernels.torch import TORCH_KERNELS
 from tinyengine.loading.checkpoint import open_checkpoint
 from tinyengine.models.layers import Head
 from tinyengine.startup import choices
@@ -43,15 +43,19 @@ def backend_of(llm):
     return type(llm.engine.runner.backend).__name__
 
 
+def graphs_of(llm):
+    return type(llm.engine.runner.graphs).__name__
+
+
 def plant(monkeypatch, bug):
     """Make the Triton back end see metadata that `bug` has changed."""
     from tinyengine.attention.triton_backend import TritonBackend
 
-    def prepare(self, metadata, kv_cache):
+    def bind(self, metadata, kv_cache):
         wrong = dataclasses.replace(metadata, **bug(metadata))
-        return TorchBackend(self.spec).prepare(wrong, kv_cache)
+        return TorchBackend(self.spec).bind(wrong, kv_cache)
 
-    monkeypatch.setattr(TritonBackend, "prepare", prepare)
+    monkeypatch.setattr(TritonBackend, "bind", bind)
 
 
 def misses_the_newest_token(m):
@@ -77,8 +81,9 @@ BUGS = [misses_the_newest_token, stops_at_a_planned_length, assumes_that_blocks_
 def test_auto_takes_triton_and_graphs_when_they_pass(device, start, toy, expected):
     need_triton(device)
     llm = start(kernels="auto", graph_mode="auto" if device == "cuda" else "replay")
-    assert llm.engine.runner.kernels.name == "triton"
-    assert (backend_of(llm), llm.engine.runner.graphs.mode) == ("TritonBackend", GRAPH_MODE[device])
+    assert llm.engine.runner.model.kernels.name == "triton"
+    graphs = {"cpu": "StepGraphs", "cuda": "CudaStepGraphs"}[device]
+    assert (backend_of(llm), graphs_of(llm)) == ("TritonBackend", graphs)
     assert llm.stats.forward_passes == 0  # the check left no trace
     assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
 
@@ -100,8 +105,8 @@ def test_a_planted_wrong_back_end_is_caught(device, bug, start, toy, expected, m
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_tolerance_for_bfloat16_passes_rounding_and_catches_bugs(bug):
     class Planted(TorchBackend):
-        def prepare(self, metadata, kv_cache):
-            return super().prepare(dataclasses.replace(metadata, **bug(metadata)), kv_cache)
+        def bind(self, metadata, kv_cache):
+            return super().bind(dataclasses.replace(metadata, **bug(metadata)), kv_cache)
 
     spec = make_spec("cpu", torch.bfloat16, group=4, head_dim=128, kv_heads=8)
     check_backend(TorchBackend(spec))
@@ -122,7 +127,7 @@ def test_flashinfer_is_next_in_line(device, start, toy, monkeypatch):
 @on_each_device
 def test_auto_passes_over_what_cannot_take_the_model_in_silence(device, start, toy):
     assert backend_of(llm := start(dtype="float64", kernels="auto")) == "TorchBackend"
-    assert llm.engine.runner.kernels.name == "torch"
+    assert llm.engine.runner.model.kernels.name == "torch"
     assert backend_of(start(toy(head_dim=8), dtype="float16")) == "TorchBackend"
 
 
@@ -147,7 +152,7 @@ def test_a_planted_stale_graph_is_caught(device, plant_bug, start, toy, expected
     # On a CPU, "auto" fails even sooner, for want of CUDA.
     with pytest.warns(UserWarning, match="graph_mode='cuda' failed its start-up check"):
         llm = start(attention_backend="torch", graph_mode="auto")
-    assert llm.engine.runner.graphs is None
+    assert graphs_of(llm) == "Eager"
     assert ids(llm.generate(PROMPTS, PARAMS)) == expected(toy(), PROMPTS, PARAMS)
 
 
@@ -198,17 +203,18 @@ def test_an_impossible_choice_is_refused_with_its_cause(options, cause, make_llm
 def test_what_a_cpu_gets(make_llm, options, chosen):
     llm = make_llm(**{"dtype": "auto"} | options)
     runner = llm.engine.runner
-    assert (runner.model.kernels.name, backend_of(llm), runner.graphs is not None) == chosen
+    assert (runner.model.kernels.name, backend_of(llm), graphs_of(llm) != "Eager") == chosen
 
 
 @pytest.mark.parametrize(
-    "op", ["product", "add_norm", "rotation", "norm_rotate", "activate", "sample", "top_logprobs"]
+    "op", ["matmul", "add_norm", "rotation", "norm_rotate", "activate", "sample", "top_logprobs"]
 )
 def test_a_planted_wrong_kernel_is_caught(op, make_llm, toy, expected, monkeypatch):
     from tinyengine.kernels import cpu
 
-    right = getattr(cpu, op)
-    monkeypatch.setattr(cpu, op, lambda *args: tree_map(lambda x: x.roll(1, -1), right(*args)))
+    kernels = cpu.numba_kernels()
+    wrong = {op: lambda *args: tree_map(lambda x: x.roll(1, -1), getattr(kernels, op)(*args))}
+    monkeypatch.setattr(cpu, "numba_kernels", lambda: dataclasses.replace(kernels, **wrong))
     with pytest.raises(RuntimeError, match="kernels='numba' failed its start-up check.*not"):
         make_llm(dtype="auto", kernels="numba")
     with pytest.warns(UserWarning, match="kernels='numba' failed its start-up check"):
@@ -221,6 +227,7 @@ def test_a_planted_wrong_kernel_is_caught(op, make_llm, toy, expected, monkeypat
 def test_a_planted_wrong_triton_kernel_is_caught(device, op, start, monkeypatch):
     need_triton(device)
     from tinyengine.kernels import gpu
+    from tinyengine.runner import mega_step_triton
 
     def wrong(*args):
         result = right(*args)
@@ -228,11 +235,12 @@ def test_a_planted_wrong_triton_kernel_is_caught(device, op, start, monkeypatch)
             return args[0].metadata.slot_mapping[0].add_(1)
         return tree_map(lambda x: x.roll(1, -1), result)
 
-    right = getattr(gpu, op)
-    monkeypatch.setattr(gpu, op, wrong)
+    place = (mega_step_triton, "fused_finish_step") if op == "finish_step" else (gpu, op)
+    right = getattr(*place)
+    monkeypatch.setattr(*place, wrong)
     options = {"dtype": "float16", "attention_backend": "torch", "graph_mode": "off"}
     with pytest.warns(UserWarning, match="kernels='triton' failed its start-up check: Assertion"):
-        assert start(kernels="auto", **options).engine.runner.kernels.name == "torch"
+        assert start(kernels="auto", **options).engine.runner.model.kernels.name == "torch"
 
 
 @on_each_device

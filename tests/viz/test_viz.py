@@ -53,7 +53,7 @@ def test_the_rebuild_exposes_a_wrong_delta(make_run, monkeypatch):
         for tensor in (metadata.positions, metadata.seq_lens, metadata.slot_mapping):
             tensor.add_(active)
 
-    monkeypatch.setattr(mega_step, "advance_metadata", add_one)
+    monkeypatch.setattr("tinyengine.attention.metadata.advance_metadata", add_one)
     alt = viz.window_step(make_run(), 2).alt
     assert "slot 11 to 12, differs from the rebuild in slot_mapping" in alt
 
@@ -143,7 +143,6 @@ def adds_one_to_the_first_slot(window, tokens):
 def test_a_stray_write_is_marked_in_its_own_frame(make_run, monkeypatch, finish_step, words):
     """In the window, B runs two steps, and A's third is the first in a new block."""
     monkeypatch.setattr(mega_step, "finish_step", finish_step)
-    monkeypatch.setattr(mega_step, "STOCK_DELTA", None)  # so that no fused kernel stands in
     run = make_run(graph_mode="off")
     second, third = (viz.window_step(run, number) for number in (2, 3))
     assert "stray" not in second.alt

@@ -41,13 +41,13 @@ class AttentionBackend(ABC):
     # Whether the ops depend on `max_seq_lens`. If so, a graph is only good for the same bounds.
     uses_max_seq_lens = False
     takes_any_length = False  # whether one graph is good even for a block table of any width
-    is_numba = False
+    name = ""
 
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec
 
     @abstractmethod
-    def prepare(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
+    def bind(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
         """Do the work that all layers of one forward pass share.
 
         This runs inside the captured step. For a decode batch (one token a request) of a shape

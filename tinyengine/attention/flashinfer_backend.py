@@ -57,6 +57,8 @@ class Pages(NamedTuple):
 
 
 class FlashInferBackend(AttentionBackend):
+    """Paged attention for a GPU, in half precision, with the library that vLLM also uses."""
+
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec)
         if spec.dtype not in (torch.float16, torch.bfloat16):
@@ -77,7 +79,7 @@ class FlashInferBackend(AttentionBackend):
         # By (requests, width). None is ever dropped, since a graph may point into it.
         self.decoders: dict[tuple[int, int], tuple[Any, Pages]] = {}
 
-    def prepare(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
+    def bind(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
         num_requests, width = metadata.block_table.shape
         if len(metadata.positions) == num_requests:
             size = num_requests, 1 << (width - 1).bit_length()

@@ -93,6 +93,11 @@ def advance_metadata(metadata: AttentionMetadata, active: Tensor) -> None:
     """
     metadata.positions.add_(active)
     metadata.seq_lens.add_(active)
+    update_slots(metadata, active)
+
+
+def update_slots(metadata: AttentionMetadata, active: Tensor) -> None:
+    """Point each active row of a decode batch at its position's slot, and the rest at scratch."""
     # Not `slot_mapping += 1`: the slot after a block's last belongs to some other block.
     rows = torch.arange(len(active), device=active.device)
     slots = find_slots(metadata.block_table, rows, metadata.positions, metadata.block_size)

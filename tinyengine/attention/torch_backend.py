@@ -23,9 +23,11 @@ class Group:
 
 
 class TorchBackend(AttentionBackend):
+    """The reference implementation of paged attention, for any device and dtype."""
+
     uses_max_seq_lens = True
 
-    def prepare(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
+    def bind(self, metadata: AttentionMetadata, kv_cache: Tensor) -> Attend:
         groups = [self._describe(metadata, rows) for rows in group_rows(metadata)]
         caches = kv_cache.flatten(2, 3)  # [layers, 2, slots, kv_heads, head_dim]
 
@@ -84,8 +86,8 @@ def group_rows(metadata: AttentionMetadata) -> Iterator[range]:
 
 
 def _attend_decodes(group: Group, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """query [G, heads, head_dim]. For so few queries, two plain products beat the fused kernel."""
-    # The heads that share a key head pose as its queries, so each key is gathered once.
+    """query [G, heads, head_dim]. For so few queries, two plain matmuls beat the fused kernel."""
+    # GQA: the query heads that share a KV head are the rows of one matmul, so a key is read once.
     wide = torch.promote_types(query.dtype, torch.float32)
     q = query.unflatten(1, (group.entries.shape[1], -1)).to(wide)  # [G, kv_heads, sharing, dim]
     k = F.embedding(group.entries, keys).to(wide)  # [G, kv_heads, K, dim]

@@ -68,9 +68,9 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     machine = measure_machine(device, dtype)
     setting = {
         "model": "random weights" if shapes else str(args.model),
-        "device": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else platform.machine(),
+        "device": platform.machine()
+        if device.type == "cpu"
+        else torch.cuda.get_device_name(device),
         "dtype": str(dtype).removeprefix("torch."),
         "threads": 1 if args.workload == "pipeline" else torch.get_num_threads(),
         "torch": torch.__version__,
@@ -140,8 +140,6 @@ class Bench:
         self.device = choose_device(self.config.device)
         self.dtype = choose_dtype(self.config.dtype, self.device, self.checkpoint)
         self.comparable = self.device.type == "cpu" and self.dtype == torch.float32
-        mode, by_default = self.config.graph_mode, self.comparable or self.device.type == "cuda"
-        self.has_graphs = by_default if mode == "auto" else mode != "off"
 
     def rows(self) -> Iterator[Fields]:
         args, tokenizer, vocab_size = self.args, self.tokenizer, self.checkpoint.config.vocab_size
@@ -180,14 +178,9 @@ class Bench:
                 count = max(2, self.config.pipeline_parallel_size)
                 # One stage runs twice: whole, and in a pipeline's chunks, in case that is faster.
                 chunk = replace(self.config, pipeline_parallel_size=count).token_budget
-                variants = {
-                    f"{count} stages": {"pipeline_parallel_size": count},
-                    "1 stage": {"pipeline_parallel_size": 1},
-                    "1 stage, chunked": {
-                        "pipeline_parallel_size": 1,
-                        "max_num_batched_tokens": chunk,
-                    },
-                }
+                one = {"pipeline_parallel_size": 1}
+                variants = {f"{count} stages": {"pipeline_parallel_size": count}, "1 stage": one}
+                variants["1 stage, chunked"] = one | {"max_num_batched_tokens": chunk}
                 yield from self._race([workloads.long_prompt(vocab_size)], variants, {}, threads=1)
             case "lengths":
                 folder = self.checkpoint.folder
@@ -200,7 +193,8 @@ class Bench:
         variants: dict[str, Fields] = {"tinyengine": {}}
         if self.config.mega_step_size > 1:
             variants["tinyengine, 1 step"] = {"mega_step_size": 1}
-        if self.has_graphs:
+        mode, by_default = self.config.graph_mode, self.comparable or self.device.type == "cuda"
+        if by_default if mode == "auto" else mode != "off":
             variants["tinyengine, 1 step, eager"] = {"mega_step_size": 1, "graph_mode": "off"}
         return variants
 
@@ -242,11 +236,6 @@ class Bench:
             name: partial(TinyEngine, self.checkpoint.folder, **self._options(loads) | changes)
             for name, changes in variants.items()
         }
-        return race(
-            loaders | peers,
-            loads,
-            Limit.of(self.machine, self.checkpoint, self.dtype),
-            repeats=self.args.repeats,
-            threads=threads or torch.get_num_threads(),
-            full_warm_up=self.has_graphs or self.device.type == "cuda",  # to capture every shape
-        )
+        limit = Limit.of(self.machine, self.checkpoint, self.dtype)
+        threads = threads or torch.get_num_threads()
+        return race(loaders | peers, loads, limit, self.args.repeats, threads)

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tinyengine.bench.engines import Attempt, TinyEngine
+from tinyengine.bench.engines import TinyEngine, alternate, attempt
 from tinyengine.bench.machine import memory_mb
 from tinyengine.bench.race import Fields
 from tinyengine.bench.workloads import Workload, random_prompts
 from tinyengine.llm import LLM
 from tinyengine.models.toy import save_toy_model
-from tinyengine.observe import around
+from tinyengine.trace import record
 
 TOY_VOCAB = 2000
 NUM_CALLS, FEW_REQUESTS, FEW_TOKENS = 1000, 1000, 400
@@ -41,20 +41,13 @@ def host_growth(tokenizer: Any, folder: Path, options: Fields, repeats: int) -> 
 
 
 def host_us_per_token(llm: LLM, num_requests: int, max_tokens: int) -> float:
-    """Everything that `generate` does outside the model's layers, sampling included."""
-    in_model = []
-
-    def timed_forward(forward: Any, *args: Any) -> Any:
-        started = time.perf_counter()
-        hidden = forward(*args)
-        in_model.append(time.perf_counter() - started)
-        return hidden
-
-    prompts = random_prompts(num_requests, 8, llm.encoder.vocab_size)
-    with around(llm.engine.runner, "forward", timed_forward):
+    """Everything that `generate` does outside the steps, which are the model and the sampler."""
+    prompts = random_prompts(num_requests, 8, llm.frontend.encoder.vocab_size)
+    with record(llm, timing_only=True) as run:
         started = time.perf_counter()
         outputs = llm.generate(prompts, max_tokens=max_tokens, use_tqdm=False, **SAMPLING)
-        seconds = time.perf_counter() - started - sum(in_model)
+        seconds = time.perf_counter() - started
+    seconds -= sum(span.end - span.start for span in run.spans if span.on_device)
     return 1e6 * seconds / sum(len(output.token_ids) for output in outputs)
 
 
@@ -64,7 +57,7 @@ def memory_growth(llm: LLM, num_calls: int) -> Iterator[Fields]:
     readings = []
     for _ in range(2):
         for _ in range(num_calls):
-            prompt = random.randint(llm.encoder.vocab_size, size=48)
+            prompt = random.randint(llm.frontend.encoder.vocab_size, size=48)
             llm.generate(prompt, max_tokens=4, use_tqdm=False, **SAMPLING)
         gc.collect()
         readings.append((memory_mb("VmRSS"), sys.getallocatedblocks()))
@@ -91,8 +84,8 @@ def step_growth(model: Path, vocab_size: int, options: Fields, repeats: int) -> 
 
 def step_ms(engine: TinyEngine, prompts: list[list[int]]) -> float:
     """The time for each step of the last request's first window, when all are decoding."""
-    num_steps, run = engine.llm.config.mega_step_size, Attempt()
-    engine(Workload("", prompts, num_steps + 4, len(prompts), ignore_eos=True), run)
+    num_steps = engine.llm.config.mega_step_size
+    run = attempt(engine, Workload("", prompts, num_steps + 4, len(prompts), ignore_eos=True))
     times = run.deliveries[max(run.deliveries)]
     return 1e3 * (times[1] - times[0]) / num_steps
 
@@ -100,7 +93,7 @@ def step_ms(engine: TinyEngine, prompts: list[list[int]]) -> float:
 def compare(
     name: str, small: Callable[[], float], large: Callable[[], float], repeats: int
 ) -> Fields:
-    befores, afters = zip(*((small(), large()) for _ in range(repeats)), strict=True)
+    befores, afters = alternate({"from": small, "to": large}, repeats).values()
     return _row(name, median(befores), median(afters))
 
 

@@ -1,22 +1,24 @@
 """What each way of running a decode step buys: eager, recorded, and then ever longer windows."""
 
-import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
-from tinyengine.bench.engines import Attempt, TinyEngine
+from tinyengine.bench.engines import Attempt, TinyEngine, alternate, attempt, speed_ratio
 from tinyengine.bench.race import Fields, Loader
 from tinyengine.bench.workloads import Workload
-from tinyengine.completion import output_hash
-from tinyengine.observe import around
-from tinyengine.phases import Stopwatch
-from tinyengine.progress import ProgressBar
-from tinyengine.runner import model_runner
+from tinyengine.frontend.completion import output_hash
+from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput
+from tinyengine.runner.interface import Runner
+from tinyengine.runner.mega_step import RunStep
+from tinyengine.runner.observer import Observer, observing
 from tinyengine.scheduler.scheduler import Scheduler
 from tinyengine.startup.builder import assemble, new_scheduler
+from tinyengine.trace import Stopwatch
 
 RUNGS: dict[str, dict[str, Any]] = {
     "eager": {"mega_step_size": 1, "graph_mode": "off"},
@@ -27,55 +29,39 @@ RUNGS: dict[str, dict[str, Any]] = {
 }
 
 
-class Timing(NamedTuple):
-    tokens_per_s: float  # prompts included
-    host_us: float  # for each decode step
-    device_us: float
-    plans: int  # that were all decodes
-    hash: int
-
-
 def ladder(
     model: Path, loads: Sequence[Workload], options: Fields, repeats: int, peers: dict[str, Loader]
 ) -> Iterator[Fields]:
-    """The rungs take turns in one process, on one copy of the weights. Peers take theirs too."""
+    """The rungs alternate in one process, on one copy of the weights, and the peers with them."""
     ours = TinyEngine(model, **options)
-    with ours.llm, ProgressBar(total=len(loads) * (1 + repeats), desc="Measuring") as bar:
-        engine = ours.llm.engine
-        rungs = {name: _build(engine.runner, name) for name in RUNGS}
-        others = {name: load_peer() for name, load_peer in peers.items()}
+    with ours.llm:
+        base = ours.llm.engine.runner
+        engines: Fields = {name: partial(_time, ours, *_build(base, name)) for name in RUNGS}
+        engines |= {name: load_peer() for name, load_peer in peers.items()}
         for load in loads:
-            timings: dict[str, list[Timing]] = {name: [] for name in [*rungs, *others]}
-            for repeat in range(1 + repeats):  # the first round is the warm-up
-                for name in reversed(timings) if repeat % 2 else timings:
-                    if name in others:
-                        timings[name].append(_time_peer(others[name], load))
-                    else:
-                        engine.scheduler, engine.runner = rungs[name]
-                        timings[name].append(_time(ours, load))
-                bar.update()
+            rounds = alternate({n: partial(attempt, e, load) for n, e in engines.items()}, repeats)
             launches = ours.count_launches(load.at_a_time)
-            for name, rounds in timings.items():
-                row = summarise(rounds[1:], timings["recorded"][1:]) | {"launches": launches}
-                if name in others:
-                    row |= dict.fromkeys(["host_us", "device_us", "plans", "launches"])
+            for name, runs in rounds.items():
+                row = summarise(runs, rounds["recorded"])
+                row["launches"] = launches if name in RUNGS else None
                 yield {"workload": load.name, "engine": name, **row}
 
 
-def summarise(rounds: list[Timing], recorded: list[Timing]) -> Fields:
-    gains = [a.tokens_per_s / b.tokens_per_s for a, b in zip(rounds, recorded, strict=True)]
+def summarise(runs: list[Attempt], recorded: list[Attempt]) -> Fields:
+    gain, gain_range = speed_ratio(runs, recorded)
+    plans = runs[-1].num_windows  # a peer has none
     return {
-        "tokens_per_s": median(timing.tokens_per_s for timing in rounds),
-        "gain": median(gains),
-        "gain_range": [min(gains), max(gains)],
-        "host_us": median(timing.host_us for timing in rounds),
-        "device_us": median(timing.device_us for timing in rounds),
-        "plans": rounds[-1].plans,
-        "hash": rounds[-1].hash,
+        "tokens_per_s": median(map(Attempt.speed, runs)),
+        "gain": gain,
+        "gain_range": gain_range,
+        "host_us": plans and median(run.host_us for run in runs),
+        "device_us": plans and median(run.device_us for run in runs),
+        "plans": plans,
+        "hash": output_hash(runs[-1].tokens),
     }
 
 
-def _build(base: Any, rung: str) -> tuple[Scheduler, model_runner.ModelRunner]:
+def _build(base: Any, rung: str) -> tuple[Scheduler, Runner]:
     mode = base.config.graph_mode
     if mode == "auto":
         mode = "cuda" if base.device.type == "cuda" else "replay"
@@ -85,27 +71,34 @@ def _build(base: Any, rung: str) -> tuple[Scheduler, model_runner.ModelRunner]:
     return new_scheduler(config, base.num_blocks), runner
 
 
-def _time(ours: TinyEngine, load: Workload) -> Timing:
+class _WindowTimer(Observer):
+    """Times each window's loop as a whole. Timing each step would slow it."""
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
+        self.steps: dict[int, int] = {}  # that each window ran, by the number of its plan
+
+    @contextmanager
+    def window(
+        self, plan: SchedulerOutput, rows: Any, window: Any, step: RunStep
+    ) -> Iterator[RunStep]:
+        self.steps[plan.number] = 0
+        with self.stopwatch.measure("step"):
+            yield step
+
+    def after_update(self, plan: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        if plan.number in self.steps:
+            self.steps[plan.number] = output.num_steps
+
+
+def _time(
+    ours: TinyEngine, scheduler: Scheduler, runner: Runner, load: Workload, run: Attempt
+) -> None:
     """Device time is that of `run_window`. Host time is the rest, from the first window on."""
-    runner: Any = ours.llm.engine.runner
-    stopwatch, steps = Stopwatch(runner.device), []
-
-    def timed_window(run_window: Any, *args: Any) -> int:
-        with stopwatch.measure("step"):
-            steps.append(run_window(*args))
-        return steps[-1]
-
-    started = time.perf_counter()
-    with around(model_runner, "run_window", timed_window):
-        ours(load, run := Attempt())
-    seconds, spans = time.perf_counter() - started, stopwatch.spans()
-    decoding = seconds - min(span.start for span in spans if span.on_device)
-    device = sum(span.end - span.start for span in spans if span.on_device)
-    host_us, device_us = (1e6 * part / sum(steps) for part in (decoding - device, device))
-    speed = sum(map(len, run.tokens)) / seconds
-    return Timing(speed, host_us, device_us, len(steps), output_hash(run.tokens))
-
-
-def _time_peer(peer: Any, load: Workload) -> Timing:
-    peer(load, run := Attempt())
-    return Timing(sum(map(len, run.tokens)) / run.elapsed(), 0, 0, 0, output_hash(run.tokens))
+    ours.llm.engine.scheduler, ours.llm.engine.runner = scheduler, runner
+    with observing(runner.observers, timer := _WindowTimer(Stopwatch(runner.device))):
+        ours(load, run)
+    seconds, spans = run.elapsed(), [span for span in timer.stopwatch.spans() if span.on_device]
+    device, num_steps = sum(span.end - span.start for span in spans), sum(timer.steps.values())
+    run.host_us = 1e6 * (seconds - spans[0].start - device) / num_steps
+    run.device_us, run.num_windows = 1e6 * device / num_steps, len(timer.steps)

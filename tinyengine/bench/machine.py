@@ -26,7 +26,7 @@ class Machine:
 
 
 def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
-    """The best of several tries at summing an array that fits no cache, and at a large product."""
+    """The best of several tries at summing an array that fits no cache, and at a large matmul."""
 
     def fastest(work: Callable[[], torch.Tensor]) -> float:
         times = []
@@ -45,7 +45,7 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
 
 @dataclass(frozen=True)
 class Limit:
-    """A model of the least time that a workload could take. It counts only the matrix products."""
+    """A model of the least time that a workload could take. It counts only the matmuls."""
 
     machine: Machine
     num_weights: int  # those that a decode step multiplies by
@@ -69,7 +69,7 @@ class Limit:
         return num_passes * self.num_bytes / self.machine.bytes_per_s
 
     def seconds(self, workload: Workload, num_outputs: int) -> float:
-        """Prompts are bound by arithmetic; a decode step by that or by reading the weights."""
+        """Prefill is compute-bound. A decode step is compute-bound or memory-bound."""
         num_inputs = sum(map(len, workload.prompts))
         prefill = 2 * (self.num_weights - self.num_head_weights) * num_inputs
         num_decoded = num_outputs - len(workload.prompts)

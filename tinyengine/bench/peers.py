@@ -10,7 +10,7 @@ import torch
 
 from tinyengine.bench.engines import Attempt
 from tinyengine.bench.workloads import Workload
-from tinyengine.reference import Reference
+from tinyengine.verification.reference import Reference
 
 
 class Transformers:

@@ -17,12 +17,12 @@ COLUMNS = {  # a row's key -> its heading and format
     "device_us": ("device us", "{:,.0f}"),
     "plans": ("plans", "{}"),
     "launches": ("launches", "{}"),
-    "first_token_s": ("first s", "{:.2f}"),
-    "p99_gap_s": ("gap s", "{:.2f}"),
-    "first_token_p50_ms": ("first p50", "{:.0f}"),
-    "first_token_p99_ms": ("first p99", "{:.0f}"),
-    "gap_p50_ms": ("gap p50", "{:.0f}"),
-    "gap_p99_ms": ("gap p99", "{:.0f}"),
+    "first_token_s": ("TTFT s", "{:.2f}"),
+    "p99_gap_s": ("ITL s", "{:.2f}"),
+    "first_token_p50_ms": ("TTFT p50", "{:.0f}"),
+    "first_token_p99_ms": ("TTFT p99", "{:.0f}"),
+    "gap_p50_ms": ("ITL p50", "{:.0f}"),
+    "gap_p99_ms": ("ITL p99", "{:.0f}"),
     "offline_share": ("of offline", "{:.2f}"),
     "offline_range": ("range", "{0[0]:.2f}-{0[1]:.2f}"),
     "passes": ("passes", "{}"),
@@ -40,14 +40,14 @@ COLUMNS = {  # a row's key -> its heading and format
 }
 LEGENDS = {
     "speedup": """
-speedup: the first engine's tokens/s over this one's. first: median time to the first token.
-gap: 99th percentile between deliveries. bandwidth, limit: modelled shares of this machine's best.
+speedup: the first engine's tokens/s over this one's. TTFT: median time to first token.
+ITL: inter-token latency, 99th percentile. bandwidth, limit: modelled shares of this machine's best.
 same: requests whose tokens equal the first engine's.""",
     "gain": """
 gain: tokens/s over the recorded one-step loop's. device: microseconds a decode step, inside the
 window, launches included. host: the rest of a step's time. plans: those that were all decodes.""",
     "gap_p50_ms": """
-first: milliseconds from a request's arrival to its first token. gap: between its deliveries.""",
+TTFT: time to first token. ITL: inter-token latency, between deliveries. Both in milliseconds.""",
     "launches": "launches: the ops in one decode step, other than views and allocations.",
 }
 

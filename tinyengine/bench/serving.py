@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from tinyengine.bench.engines import Attempt
+from tinyengine.bench.engines import Attempt, TinyEngine, alternate, attempt, speed_ratio
 from tinyengine.bench.race import Fields
 from tinyengine.bench.workloads import Workload, random_prompts
 from tinyengine.config import SamplingParams
 from tinyengine.llm import LLM
-from tinyengine.progress import ProgressBar
 
 NUM_ARRIVALS, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 32, 48
 LOADS = (0.25, 0.5, 0.75)  # arrival rates, as shares of what the engine gets through offline
@@ -34,21 +34,22 @@ WINDOWS = {  # name -> the longest window, and whether it is shortened as for an
 
 
 def arrivals(folder: Path, options: Fields, repeats: int) -> Iterator[Fields]:
-    with LLM(folder, **options | {"mega_step_size": 16, "max_num_seqs": NUM_ARRIVALS}) as llm:
-        prompts = random_prompts(NUM_ARRIVALS, PROMPT_TOKENS, llm.encoder.vocab_size)
+    ours = TinyEngine(folder, **options | {"mega_step_size": 16, "max_num_seqs": NUM_ARRIVALS})
+    with ours.llm as llm:
+        prompts = random_prompts(NUM_ARRIVALS, PROMPT_TOKENS, llm.frontend.encoder.vocab_size)
         workload = Workload("", prompts, OUTPUT_TOKENS, NUM_ARRIVALS, ignore_eos=True)
-        capacity = NUM_ARRIVALS / min(_offline(llm, workload).seconds for _ in range(3))
-        for load in LOADS:
-            runs: dict[str, list[Attempt]] = {name: [] for name in WINDOWS}
-            with ProgressBar(range(repeats), desc=f"At {load:.0%} load", unit="round") as rounds:
-                for seed in rounds:
-                    gaps = np.random.RandomState(seed).exponential(size=NUM_ARRIVALS)
-                    times = (gaps.cumsum() / (load * capacity)).tolist()
-                    for name, (size, is_paced) in list(WINDOWS.items())[:: -1 if seed % 2 else 1]:
-                        llm.engine.scheduler.config = replace(llm.config, mega_step_size=size)
-                        runs[name].append(asyncio.run(_arrive(llm, workload, times, is_paced)))
-            for name, attempts in runs.items():
-                yield _row(f"{load * capacity:.1f} arrivals/s", name, attempts)
+        capacity = NUM_ARRIVALS / min(attempt(ours, workload).seconds for _ in range(3))
+
+        def run(rate: float, size: int, is_paced: bool, random: np.random.RandomState) -> Attempt:
+            llm.engine.scheduler.config = replace(llm.config, mega_step_size=size)
+            times = random.exponential(1 / rate, NUM_ARRIVALS).cumsum().tolist()
+            return asyncio.run(_arrive(llm, workload, times, is_paced))
+
+        for rate in (load * capacity for load in LOADS):
+            # The same seed gives every window the same times of arrival in each round.
+            runs = {n: partial(run, rate, *w, np.random.RandomState(0)) for n, w in WINDOWS.items()}
+            for name, attempts in alternate(runs, repeats).items():
+                yield _row(f"{rate:.1f} arrivals/s", name, attempts)
 
 
 async def _arrive(llm: LLM, workload: Workload, times: list[float], is_paced: bool) -> Attempt:
@@ -56,9 +57,9 @@ async def _arrive(llm: LLM, workload: Workload, times: list[float], is_paced: bo
 
     async def request(number: int) -> list[int]:
         await asyncio.sleep(times[number] - run.elapsed())
-        generation = llm.intake.from_prompt(workload.prompts[number], params)
-        generation.is_paced = is_paced
-        async for _ in llm.async_calls.deliveries([generation]):
+        generation = llm.frontend.from_prompt(workload.prompts[number], params)
+        generation.request.is_streamed = is_paced
+        async for _ in llm.frontend.deliveries([generation]):
             run.deliveries[number].append(run.elapsed() - times[number])  # since it was due
         return generation.token_ids
 
@@ -76,18 +77,18 @@ def over_http(folder: Path, workload: Workload, options: Fields, repeats: int) -
         server = context.Process(target=_serve, args=(folder, options, listener), daemon=True)
         server.start()
     try:
-        with LLM(folder, **options) as llm:
-            rounds = [
-                (_offline(llm, workload), _clients(port, workload)) for _ in range(1 + repeats)
-            ]
+        ours = TinyEngine(folder, **options)
+        engines: Fields = {"offline": ours, "served": partial(_clients, port)}
+        with ours.llm:
+            runs = {name: partial(attempt, engine, workload) for name, engine in engines.items()}
+            offline, served = alternate(runs, repeats).values()
     finally:
         server.terminate()
         server.join()
-    offline, served = map(list, zip(*rounds[1:], strict=True))  # the first warms up
-    ratios = [ours.speed() / theirs.speed() for ours, theirs in zip(served, offline, strict=True)]
-    shares = {"offline_share": median(ratios), "offline_range": [min(ratios), max(ratios)]}
-    yield _row(workload.name, "offline", offline)
-    yield _row(workload.name, f"{workload.at_a_time} HTTP clients", served) | shares
+    share, share_range = speed_ratio(served, offline)
+    yield _row(workload.name, "offline", [replace(run, deliveries={}) for run in offline])
+    row = _row(workload.name, f"{workload.at_a_time} HTTP clients", served)
+    yield row | {"offline_share": share, "offline_range": share_range}
 
 
 def _serve(folder: Path, options: Fields, listener: socket.socket) -> None:
@@ -97,8 +98,7 @@ def _serve(folder: Path, options: Fields, listener: socket.socket) -> None:
         Server(llm, "model", key=None, is_local=True).run([listener])
 
 
-def _clients(port: int, workload: Workload) -> Attempt:
-    run = Attempt()
+def _clients(port: int, workload: Workload, run: Attempt) -> None:
     fields: Fields = {"temperature": 0, "max_tokens": workload.max_tokens, "stream": True}
     fields |= {"stream_options": {"include_usage": True}}
 
@@ -125,16 +125,6 @@ def _clients(port: int, workload: Workload) -> Attempt:
 
     with connections, ThreadPoolExecutor(workload.at_a_time, initializer=connect) as clients:
         run.tokens = list(clients.map(request, range(len(workload.prompts))))
-    run.seconds = run.elapsed()
-    return run
-
-
-def _offline(llm: LLM, workload: Workload) -> Attempt:
-    run = Attempt()
-    params = SamplingParams(max_tokens=workload.max_tokens, ignore_eos=workload.ignore_eos)
-    run.tokens = [one.token_ids for one in llm.generate(workload.prompts, params, use_tqdm=False)]
-    run.seconds = run.elapsed()
-    return run
 
 
 def _row(workload: str, engine: str, runs: list[Attempt]) -> Fields:
@@ -148,7 +138,6 @@ def _row(workload: str, engine: str, runs: list[Attempt]) -> Fields:
     gaps = [later - at for times in deliveries for at, later in pairwise(times)]
     for name, seconds in {"first_token": firsts, "gap": gaps}.items():
         for percent in (50, 99):
-            row[f"{name}_p{percent}_ms"] = (
-                1e3 * np.percentile(seconds, percent) if seconds else None
-            )
+            value = 1e3 * np.percentile(seconds, percent) if seconds else None
+            row[f"{name}_p{percent}_ms"] = value
     return row | {"offline_share": None, "offline_range": None}

@@ -30,7 +30,7 @@ def save_random_model(shape: str, folder: Path, device: torch.device) -> Path:
     from transformers.utils import logging
 
     settings = dict(zip(FIELDS, SHAPES[shape], strict=True))
-    # At this size a product keeps the scale of its input, so every layer bears on the hash.
+    # At this size a matmul keeps the scale of its input, so every layer bears on the hash.
     config = AutoConfig.for_model(**settings, initializer_range=settings["hidden_size"] ** -0.5)
     torch.manual_seed(0)
     with device:

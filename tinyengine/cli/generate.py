@@ -13,15 +13,14 @@ from tinyengine.cli.options import add_flags, given
 from tinyengine.cli.output_file import VERSION, fingerprint, open_output
 from tinyengine.cli.prompt_file import read_prompt_file
 from tinyengine.cli.prompt_row import PromptRow, errors_at, make_row
-from tinyengine.cli.terminal import show
-from tinyengine.config import SAMPLING_OPTIONS, EngineConfig, SamplingParams
-from tinyengine.frontend import calls
+from tinyengine.cli.terminal import notify, show
+from tinyengine.config import TEXT_SAMPLING_OPTIONS, EngineConfig, SamplingParams
 from tinyengine.frontend.chat import ChatOptions
 from tinyengine.frontend.generation import Generation, all_samples
 from tinyengine.frontend.option_names import advice
-from tinyengine.interrupts import uninterrupted
 from tinyengine.llm import LLM
 from tinyengine.loading.checkpoint import open_checkpoint
+from tinyengine.utils.interrupts import uninterrupted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat", action="store_true", help="send each prompt as a user's message")
     add("--json", action="store_true", help="print one JSON object a line")
     add("--output", metavar="FILE", help="append those objects to FILE, and skip the rows it has")
-    add_flags(parser, "sampling options", SAMPLING_OPTIONS)
+    add_flags(parser, "sampling options", TEXT_SAMPLING_OPTIONS)
 
 
 class Writer:
@@ -58,7 +57,7 @@ class Writer:
             if self.job:
                 place = {"index": index, "sample": number, "extra": self.rows[index].extra}
                 line = json.dumps(
-                    asdict(completion) | place | {"version": VERSION, "job": self.job}
+                    {**asdict(completion), **place, "version": VERSION, "job": self.job}
                 )
             else:
                 line = f"[{index}.{number}]" if generation.followers else f"[{index}]"
@@ -89,15 +88,12 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
             with _exit_on_sigterm():
                 _complete(llm, generations, writer)
     if writer.file:
-        show(
-            f"tinyengine: {args.output} has all {len(rows)} rows; {len(missing)} ran now",
-            file=sys.stderr,
-        )
+        notify(f"{args.output} has all {len(rows)} rows; {len(missing)} ran now")
     return 0
 
 
 def _stream(llm: LLM, generation: Generation) -> None:
-    with closing(calls.Stream(llm.dispatcher, generation, use_tqdm=True)) as pieces:
+    with closing(llm.frontend.stream(generation, use_tqdm=True)) as pieces:
         for piece in pieces:
             show(piece, end="")
     show("")
@@ -108,7 +104,7 @@ def _complete(llm: LLM, generations: dict[int, Generation], writer: Writer) -> N
     indices, batch = list(generations), list(generations.values())
     ended, num_printed = set(), 0
     try:
-        with closing(calls.as_ended(llm.dispatcher, batch, use_tqdm=True)) as positions:
+        with closing(llm.frontend.as_ended(batch, use_tqdm=True)) as positions:
             for position in positions:
                 if writer.file:
                     writer.write(indices[position], batch[position])
@@ -132,7 +128,7 @@ def _complete(llm: LLM, generations: dict[int, Generation], writer: Writer) -> N
                 if writer.file
                 else "--output FILE can resume a job"
             )
-            show(f"tinyengine: stopped with {count} written; {remedy}", file=sys.stderr)
+            notify(f"stopped with {count} written; {remedy}")
         raise
 
 
@@ -147,7 +143,7 @@ def _exit_on_sigterm() -> Iterator[None]:
 
 
 def _read_rows(args: argparse.Namespace) -> list[PromptRow]:
-    params = SamplingParams(**given(args, SAMPLING_OPTIONS))
+    params = SamplingParams(**given(args, TEXT_SAMPLING_OPTIONS))
     if bool(args.prompts) == (args.prompts_file is not None):
         raise ValueError("give either prompts or --prompts-file")
     if args.prompts:
@@ -155,17 +151,14 @@ def _read_rows(args: argparse.Namespace) -> list[PromptRow]:
     else:
         rows = read_prompt_file(args.prompts_file, args.encoding, params)
     for key in dict.fromkeys(k for row in rows for k, v in row.extra.items() if v is not None):
-        if hint := advice(key, SAMPLING_OPTIONS):  # a slip, or a column with a similar name
-            show(f"tinyengine: {key!r} is not an option, and has no effect{hint}", file=sys.stderr)
+        if hint := advice(key, TEXT_SAMPLING_OPTIONS):  # a slip, or a column with a similar name
+            notify(f"{key!r} is not an option, and has no effect{hint}")
     return [row.for_the_model(args.chat) for row in rows]
 
 
 def _prepare(llm: LLM, row: PromptRow) -> Generation:
     with errors_at(row.where):
         if row.messages is None:
-            generation = llm.intake.from_prompt(row.prompt, row.params)
-        else:
-            options = ChatOptions(**row.chat_options)
-            generation = llm.intake.from_chat(row.messages, row.params, options)
-    generation.rename(row.where)
-    return generation
+            return llm.frontend.from_prompt(row.prompt, row.params, row.where)
+        options = ChatOptions(**row.chat_options)
+        return llm.frontend.from_chat(row.messages, row.params, row.where, options=options)

@@ -10,7 +10,7 @@ from tinyengine import __version__
 from tinyengine.bench import command as bench
 from tinyengine.cli import generate, serve, verify
 from tinyengine.cli.options import add_flags, given
-from tinyengine.cli.terminal import show
+from tinyengine.cli.terminal import notify
 from tinyengine.config import DEFAULT_MODEL, ENGINE_OPTIONS
 from tinyengine.frontend.option_names import advice
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except EXPECTED_ERRORS as error:
-        show("tinyengine: " + " ".join(str(error).split()), file=sys.stderr)
+        notify(" ".join(str(error).split()))
         return 2
 
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tinyengine.config import ENGINE_OPTIONS, SAMPLING_OPTIONS, SamplingParams
+from tinyengine.config import ENGINE_OPTIONS, TEXT_SAMPLING_OPTIONS, SamplingParams
 from tinyengine.frontend.option_names import advice, is_meant_as_option, letters
 
 CHAT_KEYS = ("tools", "chat_template_kwargs", "continue_final_message")
-KEYS = ("prompt", "messages", *CHAT_KEYS, *SAMPLING_OPTIONS)
+KEYS = ("prompt", "messages", *CHAT_KEYS, *TEXT_SAMPLING_OPTIONS)
 # Columns of data sets that are meant for the model, spelled as `letters` spells them.
 SYSTEM_COLUMNS = ("system", "systemprompt", "systemmessage", "systeminstruction")
 UNREADABLE_COLUMNS = {

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import TextIO
 
-from tinyengine.progress import ProgressBar
+from tinyengine.utils.progress import ProgressBar
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
@@ -16,3 +16,7 @@ def show(text: str, end: str = "\n", file: TextIO | None = None) -> None:
     encoding = file.encoding or "utf-8"
     ProgressBar.write(text.encode(encoding, "backslashreplace").decode(encoding), file, end)
     file.flush()
+
+
+def notify(text: str) -> None:
+    show(f"tinyengine: {text}", file=sys.stderr)

@@ -2,19 +2,18 @@
 
 import argparse
 import random
-import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tinyengine.cli.options import add_flags, given
 from tinyengine.cli.prompt_row import errors_at
 from tinyengine.cli.terminal import show
-from tinyengine.completion import Completion, output_hash
 from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.frontend.chat import end_of_turn
+from tinyengine.frontend.completion import Completion, output_hash
 from tinyengine.llm import LLM
 from tinyengine.startup.choices import is_all_numba
-from tinyengine.verify import Verifier
+from tinyengine.verification.verifier import Verifier
 
 GREEDY_OPTIONS = ("max_tokens", "repetition_penalty", "stop_token_ids", "ignore_eos")
 ONE_STEP_LOOP = {
@@ -41,7 +40,6 @@ class Decoded(NamedTuple):
     name: str
     outputs: list[Completion]
     scheduler_calls: int
-    seconds: float
 
 
 def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
@@ -52,7 +50,7 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
         config, (prompts, is_chat) = llm.config, _choose_prompts(llm, args)
         prompt_ids = [_encode(llm, prompt, is_chat, index) for index, prompt in enumerate(prompts)]
         if is_chat and not params.ignore_eos:  # so that all three runs end as `chat` would
-            ends = [t for t in end_of_turn(llm.tokenizer) if t < llm.encoder.vocab_size]
+            ends = [t for t in end_of_turn(llm.tokenizer) if t < llm.frontend.encoder.vocab_size]
             params = replace(params, stop_token_ids=[*params.stop_token_ids, *ends])
         runs = [_decode(llm, prompt_ids, params)]
     for prompt, output in zip(prompts, runs[0].outputs, strict=True):
@@ -65,7 +63,7 @@ def run(args: argparse.Namespace, engine_options: dict[str, Any]) -> int:
     verifier = Verifier(args.model, prompt_ids, params, config)
 
     _show_table(runs, verifier)
-    verdicts = _judge_tokens(runs, verifier), _judge_bits(runs, alone, is_promised)
+    verdicts = _judge_tokens(runs, verifier), _judge_invariance(runs, alone, is_promised)
     return 0 if all(verdicts) else 1
 
 
@@ -75,38 +73,27 @@ def _choose_prompts(llm: LLM, args: argparse.Namespace) -> tuple[list[Any], bool
         return args.prompts or list(QUESTIONS), args.chat
     if llm.tokenizer is not None:
         return list(QUESTIONS), bool(llm.tokenizer.chat_template)
-    vocabulary = range(llm.encoder.vocab_size)
+    vocabulary = range(llm.frontend.encoder.vocab_size)
     return [random.Random(n).choices(vocabulary, k=n) for n in (1, 7, 15, 18)], False
 
 
 def _encode(llm: LLM, prompt: Any, is_chat: bool, index: int) -> list[int]:
     with errors_at(f"prompt {index}"):
         if is_chat:
-            return llm.encoder.encode_chat([{"role": "user", "content": prompt}])
-        return llm.encoder.encode(prompt)
+            return llm.frontend.encoder.encode_chat([{"role": "user", "content": prompt}])
+        return llm.frontend.encoder.encode(prompt)
 
 
 def _decode(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> Decoded:
-    """The first run is judged. The second, which has no graphs to record, is timed."""
-    outputs, calls = llm.generate(prompts, params), llm.stats.scheduler_calls
-    llm.engine.reset()  # or the prompts would come from the prefix cache
-    started = time.perf_counter()
-    llm.generate(prompts, params)
-    return Decoded(_describe(llm.config), outputs, calls, time.perf_counter() - started)
+    return Decoded(_describe(llm.config), llm.generate(prompts, params), llm.stats.scheduler_calls)
 
 
 def _show_table(runs: list[Decoded], verifier: Verifier) -> None:
-    rows: list[tuple[str, list[list[int]], object, float]] = [
-        (name, [output.token_ids for output in outputs], calls, seconds)
-        for name, outputs, calls, seconds in runs
-    ]
-    rows.append(("transformers", verifier.expected, "", verifier.seconds))
+    rows = [(name, output_hash(outputs), str(calls)) for name, outputs, calls in runs]
+    rows.append(("transformers", output_hash(verifier.expected), ""))
     width = max(len(name) for name, *_ in rows)
-    show(f"{'':{width}}  {'output hash':>12}  {'scheduler calls':>15}  {'tokens/s':>8}")
-    for name, tokens, calls, seconds in rows:
-        speed = sum(map(len, tokens)) / seconds
-        show(f"{name:{width}}  {output_hash(tokens):12}  {calls:15}  {speed:8.1f}")
-    show("Speeds are from one run each. transformers takes one prompt at a time.\n")
+    for name, fingerprint, calls in [("", "output hash", "scheduler calls"), *rows]:
+        show(f"{name:{width}}  {fingerprint:>12}  {calls:>15}")
 
 
 def _judge_tokens(runs: list[Decoded], verifier: Verifier) -> bool:
@@ -124,7 +111,7 @@ def _judge_tokens(runs: list[Decoded], verifier: Verifier) -> bool:
     return True
 
 
-def _judge_bits(runs: list[Decoded], alone: list[Completion], is_promised: bool) -> bool:
+def _judge_invariance(runs: list[Decoded], alone: list[Completion], is_promised: bool) -> bool:
     differing = {
         request
         for run in runs
@@ -132,10 +119,10 @@ def _judge_bits(runs: list[Decoded], alone: list[Completion], is_promised: bool)
         if output.logprobs != alone[request].logprobs
     }
     if not differing:
-        show("The logprobs have the same bits in both loops, and with each prompt alone.")
+        show("The logprobs are bit-identical in both loops, and with each prompt alone.")
         return True
     finding = f"{len(differing)} of {len(alone)} requests have other logprobs when they run alone."
-    excuse = "Only the Numba kernels promise the same bits."
+    excuse = "Only the Numba kernels are batch-invariant."
     show(f"FAILED: {finding}" if is_promised else f"{finding} {excuse}")
     return not is_promised
 

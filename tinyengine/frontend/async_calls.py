@@ -8,11 +8,16 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from tinyengine.completion import Completion
-from tinyengine.frontend.calls import keeping_results, progress_bar
+from tinyengine.frontend.completion import Completion
 from tinyengine.frontend.dispatcher import Dispatcher
-from tinyengine.frontend.generation import Generation, all_samples
-from tinyengine.kernels.launch import release_threads
+from tinyengine.frontend.generation import (
+    Generation,
+    Result,
+    all_samples,
+    keeping_results,
+    progress_bar,
+)
+from tinyengine.utils.threads import release_threads
 
 
 class Delivery(NamedTuple):
@@ -33,18 +38,14 @@ class AsyncCalls:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
-    async def complete(
-        self, generations: Sequence[Generation], use_tqdm: bool = False
-    ) -> list[Completion | list[Completion]]:
+    async def complete(self, generations: Sequence[Generation], use_tqdm: bool) -> list[Result]:
         with keeping_results(generations), progress_bar(generations, use_tqdm):
             async with self._running(generations) as (samples, news):
                 for sample in samples:
                     while not sample.has_ended():
                         await news.wait()
                         news.clear()
-                    if sample.error:
-                        raise sample.error
-        return [generation.result() for generation in generations]
+            return [generation.result() for generation in generations]
 
     async def deliveries(self, generations: Sequence[Generation]) -> AsyncGenerator[Delivery, None]:
         """Yield the tokens of all the samples as they come."""
@@ -143,7 +144,7 @@ async def _pieces(
     calls: AsyncCalls, take: Callable[[], Generation], taken: list[Generation]
 ) -> AsyncGenerator[str, None]:
     taken.append(generation := await asyncio.to_thread(take))
-    generation.is_paced = True
+    generation.request.is_streamed = True
     async with aclosing(calls.deliveries([generation])) as deliveries:
         async for delivery in deliveries:
             for piece in filter(None, generation.pieces[delivery.tokens]):

@@ -33,6 +33,11 @@ class ChatOptions:
             check_type("continue_final_message", self.continue_final_message, bool)
         check_type("sanitize_control_tokens", self.sanitize_control_tokens, bool)
 
+    @classmethod
+    def pop_from(cls, options: dict[str, Any]) -> "ChatOptions":
+        """Take a chat's options out of a call's keywords, which leaves the sampling options."""
+        return cls(**{name: options.pop(name) for name in CHAT_OPTIONS if name in options})
+
 
 CHAT_OPTIONS = tuple(one.name for one in fields(ChatOptions))
 

@@ -26,7 +26,7 @@ class Detokenizer:
         stop: Sequence[str] = (),
         memo: dict[int, bytes] | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.stop_strings = tokenizer, stop
         self.memo = {} if memo is None else memo  # an engine's requests all share one
         # A special token adds no text. One that a stop string names leaves a mark in its place.
         self.marks, self.stop = _mark_special_tokens(tokenizer, stop) if stop else ({}, [])
@@ -54,6 +54,13 @@ class Detokenizer:
             data, self.at_start = token_bytes(self.tokenizer, token, at_start=True), False
         self.added.append(data)
         return self._release(self.utf8.decode(data), self.num_to_hold)
+
+    def replayed(self, prompt: Sequence[int], output: Sequence[int]) -> "Detokenizer":
+        """A new one with the same settings, which has been given `output`."""
+        new = Detokenizer(self.tokenizer, prompt, self.stop_strings, self.memo)
+        for token in output:
+            new.add(token)
+        return new
 
     def flush(self) -> str:
         """Return what was held back, now that no token will follow."""

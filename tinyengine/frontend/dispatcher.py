@@ -1,7 +1,9 @@
 """Let any number of calls share one engine, and keep it sound however they end.
 
-It has no thread of its own. A call leaves its requests in an inbox, and whichever caller is
-waiting steps the engine for all. So Ctrl-C, a debugger and a profiler work as in any other code.
+The engine has no thread of its own: whoever waits, steps. A call leaves its requests in an inbox,
+and waits for their results. One waiting thread at a time takes the turn, in which it empties the
+inbox, steps the engine once, and hands the new tokens to every call. So a lone `generate` runs on
+its caller's thread, where a debugger and a profiler see it as they see any other code.
 """
 
 import os
@@ -9,48 +11,52 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-
-import torch
+from dataclasses import dataclass
 
 from tinyengine.engine import Engine
-from tinyengine.frontend.generation import Generation
-from tinyengine.frontend.pacing import Pacer
-from tinyengine.phases import profiler_range, watch_phases
-from tinyengine.scheduler.request import Call, RequestUpdate
+from tinyengine.frontend.generation import Generation, all_samples
+from tinyengine.runner.observer import phase
+
+
+@dataclass
+class Status:
+    """What a server's health check needs to know. Any thread may read it."""
+
+    closed: bool = False
+    last_step_failed: bool = False
+    step_started: float | None = None  # on `time.monotonic`'s clock, while a step runs
 
 
 class Dispatcher:
+    """The only caller of the engine's `add`, `abort` and `step`. Any thread may use it."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.closed = self._is_released = False
+        self.status, self._is_released = Status(), False
         self._inbox: deque[Generation] = deque()  # to be added, or dropped if they have ended
-        self._live: dict[int, Generation] = {}
-        self._pacer = Pacer()
+        self._live: dict[int, Generation] = {}  # by request id
         # Each turn has a new lock, and holds it. With one lock for all, the thread that has just
         # let go would take it again before any other had woken.
         self._turn = threading.Lock()
         self._turns_thread: int | None = None
         self._guard = threading.RLock()  # held only to start a turn
-        self._cut_short = False
+        self._repair: Callable[[Dispatcher], None] | None = None  # if a turn was cut short
         self._pid = os.getpid()
-        # For a server's health check.
-        self.last_step_failed = False
-        self.step_started: float | None = None  # on `time.monotonic`'s clock, while one runs
 
     def submit(self, generations: Sequence[Generation]) -> None:
-        """The one way in. It never waits. Whoever submits must `cancel` in the end."""
+        """Send one call's requests. It never waits. Whoever submits must `cancel` in the end."""
         self.check_open()
-        call = Call()
-        for generation in generations:
-            for sample in generation.samples:
-                sample.request.call = call
+        call = object()
+        for sample in all_samples(generations):
+            sample.request.call = call
         self._inbox.extend(generations)
 
     def wait(self, is_ready: Callable[[], object]) -> None:
         """Step the engine, or let another thread step it, until `is_ready()` and no longer."""
         while not is_ready():
             self.check_open()
+            if self._has_the_turn():
+                raise RuntimeError("an LLM cannot be called from inside its own step")
             if not self._take_turn(lambda: None if is_ready() else self._step()):
                 with self._turn:
                     pass
@@ -58,25 +64,26 @@ class Dispatcher:
 
     def cancel(self, generations: Sequence[Generation]) -> None:
         """Abort those that have not ended, and free their blocks."""
-        unfinished = [s for one in generations for s in one.samples if not s.has_ended()]
+        unfinished = [sample for sample in all_samples(generations) if not sample.has_ended()]
         for sample in unfinished:
             sample.fail(RuntimeError(f"{sample.name} was cancelled"))
         self._inbox.extend(unfinished)
         self._tidy()
-        if self.closed:
+        if self.status.closed:
             self.close()
 
     def holds(self, generation: Generation) -> bool:
+        """Whether the engine still has any sample of it."""
         return any(sample.request.request_id in self._live for sample in generation.samples)
 
     def close(self) -> None:
+        """Wait for the turn under way, and close the engine. Open calls then raise an error."""
         if self._is_lost_to_a_fork():
             return
         with self._guard:
-            self.closed = True
-        if stop_waiting := getattr(self.engine.runner, "stop_waiting", None):
-            stop_waiting()  # for a pipeline's stage, which may hang
-        if self._turn.locked() and self._turns_thread == threading.get_ident():
+            self.status.closed = True
+        self.engine.stop_waiting()
+        if self._has_the_turn():
             return  # a signal handler, in the middle of a step: that call's `cancel` will finish
         with self._turn:
             if not self._is_released:
@@ -85,7 +92,7 @@ class Dispatcher:
                 self.engine.close()
 
     def check_open(self) -> None:
-        if self.closed:
+        if self.status.closed:
             raise RuntimeError("this LLM has been closed; make a new one")
         if self._is_lost_to_a_fork():
             raise RuntimeError(
@@ -93,34 +100,42 @@ class Dispatcher:
                 "make a new one here, or fork while it is idle"
             )
 
-    def detokenize(self, updates: list[RequestUpdate]) -> None:
-        for update in updates:
-            generation = self._live[update.request_id]
-            if num_past_stop_string := generation.add(update):
-                self.engine.scheduler.count_as_wasted(num_past_stop_string)
-            if generation.finish_reason:
-                self._drop(generation)
-
     def _step(self) -> None:
-        is_profiled = torch.autograd._profiler_enabled()
-        try:
-            self.step_started = time.monotonic()
-            with watch_phases(self.engine, self, profiler_range) if is_profiled else nullcontext():
-                self._advance()
-            self.last_step_failed = False
-        except Exception:
-            self.last_step_failed = True
-            raise
-        finally:
-            self.step_started = None
+        self.status.step_started = time.monotonic()
+        updates = self.engine.step()
+        with phase(self.engine.observers, "detokenize"):
+            for update in updates:
+                generation = self._live[update.request_id]
+                num_past_stop_string = generation.add(update)
+                if generation.finish_reason:
+                    self._drop(generation, num_past_stop_string)
+        self.status.last_step_failed = False
 
-    def _advance(self) -> None:
-        pacer = self._pacer
-        updates = pacer.timed_step(self.engine) if pacer.stream_ids else self.engine.step()
-        self._start_followers(updates)
-        self.engine.launch_ahead()
-        self.detokenize(updates)
-        self.engine.drain_if_idle()
+    def _take_turn(self, action: Callable[[], object]) -> bool:
+        """Empty the inbox and act, unless someone else has the turn."""
+        with (mine := threading.Lock()):
+            with self._guard:
+                if self.status.closed or self._turn.locked():
+                    return False
+                self._turn, self._turns_thread = mine, threading.get_ident()
+            try:
+                if self._repair:
+                    self._repair(self)
+                self._repair = Dispatcher._start_again  # set now, as Ctrl-C can strike anywhere
+                while self._inbox:
+                    (self._drop if self._inbox[0].has_ended() else self._add)(self._inbox[0])
+                    self._inbox.popleft()  # only now, or Ctrl-C could lose another call's request
+                action()
+                self._repair = None
+            except Exception:
+                self._repair, self.status.last_step_failed = Dispatcher._fail_all, True
+                raise
+            finally:
+                self.status.step_started = None
+        return True
+
+    def _has_the_turn(self) -> bool:
+        return self._turn.locked() and self._turns_thread == threading.get_ident()
 
     def _tidy(self) -> None:
         """Free what ended calls left behind, unless a turn is under way.
@@ -128,56 +143,42 @@ class Dispatcher:
         The garbage collector can close a stream in the middle of this thread's own turn, and
         waiting would then deadlock. Whoever has the turn tidies up later.
         """
-        while (self._inbox or self._cut_short) and not self._is_lost_to_a_fork():
-            if not self._take_turn(self.engine.drain_if_idle):
+        while (self._inbox or self._repair) and not self._is_lost_to_a_fork():
+            if not self._take_turn(lambda: None):
                 return
 
-    def _take_turn(self, action: Callable[[], object]) -> bool:
-        """Empty the inbox and act, unless someone else has the turn."""
-        with (mine := threading.Lock()):
-            with self._guard:
-                if self.closed or self._turn.locked():
-                    return False
-                self._turn, self._turns_thread = mine, threading.get_ident()
-            # Ctrl-C can strike between any two lines, so a half-done turn is never repaired.
-            if self._cut_short:
-                self._start_afresh()
-            self._cut_short = True
-            while self._inbox:
-                (self._drop if self._inbox[0].has_ended() else self._add)(self._inbox[0])
-                self._inbox.popleft()  # only now, or Ctrl-C could lose another thread's request
-            action()
-            self._cut_short = False
-        return True
-
     def _add(self, generation: Generation) -> None:
-        for sample in generation.samples:
-            self._live[sample.request.request_id] = sample
-            if generation.is_paced:
-                self._pacer.add_stream(sample.request.request_id, self.engine)
-        self.engine.scheduler.add_request(generation.request)
+        if not self.holds(generation):  # else Ctrl-C struck below, and it has been added again
+            self._live |= {sample.request.request_id: sample for sample in generation.samples}
+            self.engine.add(generation.request)
 
-    def _start_followers(self, updates: list[RequestUpdate]) -> None:
-        """A first token shows that its prompt is in the prefix cache, for the other samples."""
-        updated = (self._live[update.request_id] for update in updates)
-        followers = [f for one in updated if not one.token_ids for f in one.followers]
-        if followers := [follower for follower in followers if not follower.has_ended()]:
-            for follower in followers:
-                self.engine.scheduler.add_request(follower.request)
-            self.engine.scheduler.waiting.rotate(len(followers))  # first in line, while it is there
-
-    def _drop(self, generation: Generation) -> None:
+    def _drop(self, generation: Generation, num_unused_tokens: int = 0) -> None:
         if (request_id := generation.request.request_id) in self._live:
-            self.engine.scheduler.abort(request_id)
-            self._pacer.stream_ids.discard(request_id)
+            self.engine.abort(request_id, num_unused_tokens)
             del self._live[request_id]
 
-    def _start_afresh(self) -> None:
-        cause = "another call on the same LLM failed or was interrupted in the middle of a step"
+    def _start_again(self) -> None:
+        """After Ctrl-C, nothing that was half done is repaired. Each request starts again from the
+        tokens that its call has, as a preempted one does, and finds most of its KV cached.
+        """
+        self.engine.recover()
+        for generation in self._live.values():
+            generation.on_news()  # in case Ctrl-C came just before it
+        self._live = {key: one for key, one in self._live.items() if not one.has_ended()}
+        for generation in self._live.values():
+            generation.rewind()
+        # The scheduler adds a prompt's other samples itself, at the first sample's first token.
+        held_back = {f for one in self._live.values() if not one.token_ids for f in one.followers}
+        for generation in self._live.values():
+            if generation not in held_back:
+                self.engine.add(generation.request)
+
+    def _fail_all(self) -> None:
+        """After an exception, the same requests would probably raise it again."""
+        cause = "another call on the same LLM failed in the middle of a step"
         for one in self._live.values():
             one.fail(RuntimeError(f"{one.name} was dropped, because {cause}; send it again"))
         self.engine.reset()
-        self._pacer.stream_ids.clear()
         self._live.clear()
 
     def _is_lost_to_a_fork(self) -> bool:

@@ -1,25 +1,29 @@
 """How a `Completion` is put together from the engine's updates."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from tinyengine.completion import Completion
+from tinyengine.config import check_type
+from tinyengine.frontend.completion import Completion
 from tinyengine.frontend.detokenizer import Detokenizer
 from tinyengine.protocol import Logprobs
 from tinyengine.scheduler.request import Request, RequestUpdate
+from tinyengine.utils.progress import ProgressBar
+
+Result = Completion | list[Completion]  # for one prompt: a list if it has several samples
 
 
 class Generation:
     """One request on its way to becoming a `Completion`."""
 
-    def __init__(self, request: Request, detokenizer: Detokenizer | None) -> None:
+    def __init__(self, request: Request, detokenizer: Detokenizer | None, name: str) -> None:
         self.request = request
         self.detokenizer = detokenizer
-        self.name = "the prompt"  # what error messages call it
+        self.name = name  # what error messages call it, such as "prompt 3"
         self.prompt = list(request.token_ids)
         # With `n`, the prompt's other samples. They start once this one has cached the prompt.
         self.followers: list[Generation] = []
         self.scored = request  # the one that has the prompt's logprobs: for a follower, the first
-        self.is_paced = False  # whether windows are to be kept short while it runs
 
         # Each has an entry for each token. Another thread may read the first `num_ready`.
         self.token_ids: list[int] = []
@@ -36,12 +40,12 @@ class Generation:
     def samples(self) -> list["Generation"]:
         return [self, *self.followers]
 
-    def rename(self, name: str) -> None:
-        for sample in self.samples:
-            sample.name = name
-
     def has_ended(self) -> bool:
         return bool(self.finish_reason or self.error)
+
+    def has_news(self, num_read: int) -> bool:
+        """Whether a reader who has seen this many tokens can stop waiting."""
+        return self.has_ended() or self.num_ready > num_read
 
     def is_complete(self) -> bool:
         """Whether every sample of the prompt has its completion."""
@@ -63,16 +67,28 @@ class Generation:
             self.pieces[-1] += detokenizer.flush()
             reason = "stop" if detokenizer.stopped else reason
         self.logprobs += update.logprobs[:num_taken]
-        self.num_ready = len(self.token_ids)
         self.on_progress(self.request.params.max_tokens - before if reason else num_taken)
         if reason == "error":
-            self.error = FloatingPointError(
-                f"{self.name}: the logits for output token {len(self.token_ids)} are not finite; "
-                "the weights may be damaged, or the dtype too narrow for this model"
-            )
-        self.finish_reason = reason  # last, because another thread may be waiting for it
+            self.error = update.error or self._not_finite()
+        # Last, and in one statement: another thread may be reading these, and `rewind` does.
+        self.num_ready, self.finish_reason = len(self.token_ids), reason
         self.on_news()
         return len(update.token_ids) - num_taken
+
+    def rewind(self) -> None:
+        """Go back to the last whole update, since Ctrl-C may have struck in the middle of one."""
+        count = self.num_ready
+        del self.token_ids[count:], self.pieces[count:], self.logprobs[count:]
+        if self.detokenizer:
+            self.detokenizer = self.detokenizer.replayed(self.prompt, self.token_ids)
+        self.request.restart(self.prompt + self.token_ids)
+
+    def _not_finite(self) -> FloatingPointError:
+        causes = "the weights may be damaged, or the dtype too narrow for this model"
+        if self.request.params.logits_processors:
+            causes = f"a logits processor may have ruled out every token, or {causes}"
+        which = f"the logits for output token {len(self.token_ids)}"
+        return FloatingPointError(f"{self.name}: {which} are not finite; {causes}")
 
     def fail(self, error: Exception) -> None:
         if not self.has_ended():
@@ -96,10 +112,38 @@ class Generation:
     def completion_if_done(self) -> Completion | None:
         return self.completion() if self.finish_reason and not self.error else None
 
-    def result(self) -> Completion | list[Completion]:
+    def result(self) -> Result:
         """What a call gives for this prompt."""
         return [one.completion() for one in self.samples] if self.followers else self.completion()
 
 
 def all_samples(generations: Iterable[Generation]) -> list[Generation]:
     return [sample for generation in generations for sample in generation.samples]
+
+
+@contextmanager
+def keeping_results(generations: Sequence[Generation]) -> Iterator[None]:
+    """Attach the finished results to whichever exception ends the call, Ctrl-C included."""
+    try:
+        yield
+    except BaseException as error:
+        results = [one.result() if one.is_complete() else None for one in generations]
+        error.completions = results  # type: ignore[attr-defined]
+        if count := len(results) - results.count(None):
+            where = "their results are in this exception's `completions`"
+            error.add_note(f"{count} of {len(results)} prompts had finished; {where}")
+        raise
+
+
+@contextmanager
+def progress_bar(generations: Sequence[Generation], use_tqdm: bool) -> Iterator[None]:
+    check_type("use_tqdm", use_tqdm, bool)
+    samples = all_samples(generations)
+    # An early stop counts as all of its max_tokens, so a count or a rate would mislead.
+    total = sum(sample.request.params.max_tokens for sample in samples)
+    done = sum(s.request.params.max_tokens if s.finish_reason else s.num_ready for s in samples)
+    layout = "Generating {percentage:3.0f}%|{bar}| {elapsed}"
+    with ProgressBar(total=total, initial=done, bar_format=layout, disable=not use_tqdm) as bar:
+        for sample in samples:
+            sample.on_progress = bar.update
+        yield

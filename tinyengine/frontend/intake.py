@@ -6,6 +6,7 @@ import secrets
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tinyengine.config import MAX_STOPS, SAMPLING_OPTIONS, SamplingParams, check_number
@@ -13,10 +14,17 @@ from tinyengine.engine import Engine
 from tinyengine.frontend.chat import ChatOptions, end_of_turn
 from tinyengine.frontend.generation import Generation
 from tinyengine.frontend.option_names import check_option_names
-from tinyengine.frontend.prompts import ContextLengthError, PromptEncoder, check_leaves_room
+from tinyengine.frontend.prompts import (
+    ContextLengthError,
+    PromptEncoder,
+    is_conversation,
+    split_conversations,
+    split_prompts,
+)
 from tinyengine.scheduler.request import Request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+ALONE = "the prompt"
 
 
 class Intake:
@@ -26,50 +34,70 @@ class Intake:
         self.encoder, self.eos, self.engine = encoder, eos, engine
         self.request_ids = itertools.count()
 
-    @property
-    def context_length(self) -> int:
-        """The longest prompt plus output that both the model and the KV cache can hold."""
-        scheduler = self.engine.scheduler
-        return min(self.encoder.max_model_len, scheduler.num_blocks * scheduler.config.block_size)
+    def fit_context_to_cache(self) -> int:
+        """End every output where the KV cache does, and not with a refusal. Returns that length."""
+        self.encoder.max_model_len = min(self.encoder.max_model_len, self.engine.num_cache_tokens)
+        return self.encoder.max_model_len
 
-    def from_prompt(
-        self, prompt: Any, params: SamplingParams, within_pool: bool = False
-    ) -> Generation:
-        """With `within_pool`, a `max_tokens` that the pool cannot hold is cut, and not refused."""
-        return self._from_ids(self.encoder.encode(prompt), params, self.eos, within_pool)
+    def take_prompts(
+        self, prompts: Any, params: Params, options: dict[str, Any]
+    ) -> tuple[list[Generation], bool]:
+        """The generations, and whether the caller gave one prompt alone and not a batch."""
+        items, alone = split_prompts(prompts)
+        return _take_each(self.from_prompt, items, params, options), alone
+
+    def take_chats(
+        self, messages: Any, params: Params, options: dict[str, Any], chat: ChatOptions
+    ) -> tuple[list[Generation], bool]:
+        """The same for conversations."""
+        items, alone = split_conversations(messages)
+        return _take_each(partial(self.from_chat, options=chat), items, params, options), alone
+
+    def take_one(self, prompt: Any, params: Params, options: dict[str, Any]) -> Generation:
+        """A stream's single prompt or conversation."""
+        if is_conversation(prompt):
+            chat = ChatOptions.pop_from(options)
+            generations, alone = self.take_chats(prompt, params, options, chat)
+        else:
+            generations, alone = self.take_prompts(prompt, params, options)
+        if not alone or generations[0].followers:
+            kind = ValueError if alone else TypeError
+            raise kind("stream takes one prompt, with n=1; use generate for a batch or samples")
+        return generations[0]
+
+    def from_prompt(self, prompt: Any, params: SamplingParams, name: str = ALONE) -> Generation:
+        """`prompt` is text or token ids. `name` is what later error messages call it."""
+        return self._from_ids(self.encoder.encode(prompt), params, name, self.eos)
 
     def from_chat(
-        self, messages: Any, params: SamplingParams, options: ChatOptions, within_pool: bool = False
+        self, messages: Any, params: SamplingParams, name: str = ALONE, *, options: ChatOptions
     ) -> Generation:
+        """The same for a conversation, which also ends at the tokenizer's EOS token."""
         prompt = self.encoder.encode_chat(messages, options)
-        eos = [*self.eos, *end_of_turn(self.encoder.tokenizer)]
-        return self._from_ids(prompt, params, eos, within_pool)
+        return self._from_ids(
+            prompt, params, name, [*self.eos, *end_of_turn(self.encoder.tokenizer)]
+        )
 
     def _from_ids(
-        self, prompt: list[int], params: SamplingParams, eos: Sequence[int], within_pool: bool
+        self, prompt: list[int], params: SamplingParams, name: str, eos: Sequence[int]
     ) -> Generation:
-        if within_pool:
-            check_leaves_room(len(prompt), self.context_length)
-            room = self.context_length - len(prompt)
-            params = replace(params, max_tokens=min(params.max_tokens, room))
+        def new_generation(params: SamplingParams) -> Generation:
+            request = Request(next(self.request_ids), prompt, params)
+            self.engine.check_fits(request)
+            return Generation(request, self.encoder.new_detokenizer(prompt, params.stop), name)
+
         params = self._settle(params, len(prompt), eos)
-        first = self._new_generation(prompt, params)
+        first = new_generation(params)
         if params.n > 1 and not params.temperature:
             warnings.warn("at temperature 0, all n samples are the same", stacklevel=2)
         for number in range(1, params.n):
             # Not seed + number, or the samples of seed 1 would be those of seed 2 but for one.
             seed = random.Random(f"{params.seed} {number}").getrandbits(63)
-            follower = self._new_generation(
-                prompt, replace(params, seed=seed, prompt_logprobs=None)
-            )
+            follower = new_generation(replace(params, seed=seed, prompt_logprobs=None))
             follower.scored = first.request
             first.followers.append(follower)
+            first.request.followers.append(follower.request)
         return first
-
-    def _new_generation(self, prompt: list[int], params: SamplingParams) -> Generation:
-        request = Request(next(self.request_ids), prompt, params)
-        self.engine.scheduler.check_fits(request)
-        return Generation(request, self.encoder.new_detokenizer(prompt, params.stop))
 
     def _settle(
         self, params: SamplingParams, prompt_len: int, eos: Sequence[int]
@@ -85,10 +113,15 @@ class Intake:
             encoder.check_token("each of stop_token_ids", token)
         if params.stop and encoder.tokenizer is None:
             raise ValueError("stop strings need a tokenizer; use stop_token_ids with this model")
+        if params.logits_processors and self.engine.runner.config.pipeline_parallel_size > 1:
+            raise ValueError(
+                "logits_processors are Python objects, which cannot be sent to other processes; "
+                "leave out logits_processors or pipeline_parallel_size"
+            )
         # From here on nothing is implicit, so a request's tokens follow from its params alone.
         eos_token_ids = () if params.ignore_eos else eos
         stops = {*params.stop_token_ids, *(t for t in eos_token_ids if 0 <= t < vocab_size)}
-        counted = "the number of stop_token_ids, with the model's end-of-sequence ids,"
+        counted = "the number of stop_token_ids, with the model's EOS tokens,"
         check_number(counted, len(stops), int, 0, MAX_STOPS)
         return replace(
             params,
@@ -98,8 +131,8 @@ class Intake:
         )
 
 
-def take_each(
-    take: Callable[[Any, SamplingParams], Generation],
+def _take_each(
+    take: Callable[[Any, SamplingParams, str], Generation],
     items: list[Any],
     params: Params,
     options: dict[str, Any],
@@ -108,14 +141,13 @@ def take_each(
     generations = []
     for index, one in enumerate(_params_for_each(params, options, len(items))):
         try:
-            generations.append(take(items[index], one))
+            generations.append(take(items[index], one, f"prompt {index}"))
         except (TypeError, ValueError) as error:
             if len(items) == 1:
                 raise
             kinds = (ContextLengthError, TypeError, ValueError)
             kind = next(kind for kind in kinds if isinstance(error, kind))
             raise kind(f"prompt {index}: {error}") from error.__cause__
-        generations[-1].rename(f"prompt {index}")
     return generations
 
 

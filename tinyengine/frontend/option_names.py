@@ -21,6 +21,7 @@ EQUIVALENTS = {
     "eos_token_id": "stop_token_ids",
     "gpu_memory_utilization": "num_blocks",
     "kv_cache_memory_bytes": "num_blocks",
+    "logits_processor": "logits_processors",
     "max_completion_tokens": "max_tokens",
     "max_length": "max_tokens",
     "max_new_tokens": "max_tokens",
@@ -43,7 +44,7 @@ EQUIVALENTS = {
 LACKING = """
     best_of num_beams use_beam_search length_penalty early_stopping min_tokens min_new_tokens
     min_length max_time typical_p epsilon_cutoff eta_cutoff no_repeat_ngram_size penalty_alpha
-    bad_words bad_words_ids allowed_token_ids logits_processors
+    bad_words bad_words_ids allowed_token_ids
     guided_decoding structured_outputs response_format tool_choice generation_config detokenize
     skip_special_tokens spaces_between_special_tokens include_stop_str_in_output add_special_tokens
     truncate_prompt_tokens chat_template
@@ -84,7 +85,7 @@ def advice(name: str, known: Iterable[str], prefix: str = "") -> str:
 @functools.lru_cache(1024)  # every row of a file asks about the same few columns
 def is_meant_as_option(name: str, known: tuple[str, ...]) -> bool:
     """Whether it is anyone's option, in any case, with or without dashes."""
-    others = [*ENGINE_OPTIONS, *CHAT_OPTIONS, *EQUIVALENTS, *LACKING]
+    others = [*ENGINE_OPTIONS, *SAMPLING_OPTIONS, *CHAT_OPTIONS, *EQUIVALENTS, *LACKING]
     return letters(name) in _same_letters([*known, *others])
 
 

@@ -144,19 +144,15 @@ class PromptEncoder:
     def _check_ids(self, ids: Any) -> list[int]:
         if len(ids) == 0:
             raise ValueError("the prompt is empty; the model needs at least one token")
-        check_leaves_room(len(ids), self.max_model_len)
+        if len(ids) >= self.max_model_len:
+            cause = f"it has {len(ids):,} tokens, which leaves no room for output"
+            raise ContextLengthError.of(cause, self.max_model_len)
         if isinstance(ids[0] if isinstance(ids, Sequence) else _plain(ids[:1])[0], str):
             raise TypeError(
                 "a token id must be an integer, not str; give each prompt as one string, and not "
                 "as a row of strings"
             )
         return [self.check_token("a token id of this vocabulary", _plain(t)) for t in _plain(ids)]
-
-
-def check_leaves_room(num_tokens: int, max_model_len: int) -> None:
-    if num_tokens >= max_model_len:
-        cause = f"it has {num_tokens:,} tokens, which leaves no room for output"
-        raise ContextLengthError.of(cause, max_model_len)
 
 
 def _plain(value: Any) -> Any:

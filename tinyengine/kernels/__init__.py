@@ -1,1 +1,1 @@
-"""The ops of a step. Each has one signature, and is written in PyTorch and again in Numba."""
+"""The ops of a step. Each has one signature, and is written in PyTorch, Numba and Triton."""

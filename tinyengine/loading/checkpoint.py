@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tinyengine.interrupts import uninterrupted
-from tinyengine.loading.families import parse_config
-from tinyengine.loading.files import damaged, one_line, read_json, refuse_lfs_pointer
-from tinyengine.loading.refusals import MERGE, OWN_CODE
+from tinyengine.loading.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
 from tinyengine.loading.source import GGUF, Source, find_source
+from tinyengine.models import FAMILIES, refusals
 from tinyengine.models.config import ModelConfig
+from tinyengine.models.refusals import MERGE, OWN_CODE
+from tinyengine.utils.interrupts import uninterrupted
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = (
@@ -113,6 +113,21 @@ def _read_config(source: Source) -> tuple[ModelConfig, Any]:
     except Exception as error:  # transformers raises anything from KeyError to its own types
         cause = error if type(error) is ValueError else f"{one_line(error)}; correct it"
         raise ValueError(f"config.json of {source.name}: {cause}") from error
+
+
+def parse_config(settings: dict[str, Any]) -> tuple[ModelConfig, Any]:
+    """The content of config.json as our config, and as transformers'."""
+    refusals.check_settings(settings, list(FAMILIES))
+    family = FAMILIES[settings["model_type"]]
+    with uninterrupted():
+        from transformers import AutoConfig  # slow to import, so not before it is needed
+
+    with uninterrupted(), quietly():
+        theirs = AutoConfig.for_model(**settings)  # it fills in defaults, and knows the old names
+        refusals.check_config(theirs, family.architectures)
+        config = family.read(theirs)
+    refusals.check_activation(config.activation)
+    return config, theirs
 
 
 def _is_merged(source: Source) -> bool:

@@ -3,12 +3,12 @@
 import torch
 
 from tinyengine.kernels.interface import Kernels
-from tinyengine.kernels.torch_ops import TORCH_KERNELS
+from tinyengine.kernels.torch import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
-from tinyengine.loading.families import FAMILIES
 from tinyengine.loading.weights import Weights
+from tinyengine.models import FAMILIES
 from tinyengine.models.base import Model
-from tinyengine.progress import ProgressBar
+from tinyengine.utils.progress import ProgressBar
 
 
 def load_model(

@@ -12,7 +12,7 @@ from typing import Any, cast
 from huggingface_hub import constants, errors, list_repo_files, model_info, snapshot_download
 
 from tinyengine.loading.files import one_line, quietly
-from tinyengine.progress import ProgressBar
+from tinyengine.utils.progress import ProgressBar
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 GGUF = "GGUF is not supported; use the safetensors model that it was made from"

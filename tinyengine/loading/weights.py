@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tinyengine.loading.files import damaged, one_line, refuse_lfs_pointer
-from tinyengine.loading.refusals import MERGE, QUANTISED
+from tinyengine.models.refusals import MERGE, QUANTISED
 
 # Buffers that older versions of transformers saved beside the weights. They are recomputed here.
 NOT_WEIGHTS = re.compile(

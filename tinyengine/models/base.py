@@ -1,7 +1,8 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -71,3 +72,11 @@ class Model(ABC):
         name = self.embedding_name if tied else HEAD
         weight = weights.raw(name, self.vocab_size, self.hidden_size)
         return Head(self.kernels, weight, self.dtype)
+
+
+class Family(NamedTuple):
+    """One `model_type` of transformers."""
+
+    model: type[Model]
+    architectures: tuple[str, str]  # that can predict a token: with a head, and tied without
+    read: Callable[[Any], ModelConfig]  # from transformers' config

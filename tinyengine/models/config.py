@@ -1,7 +1,9 @@
-"""A model's shape and settings. `loading/families.py` reads them from each family's config.json."""
+"""A model's shape and settings. Each family's file reads them from its config.json."""
 
 from dataclasses import dataclass
 from typing import Any
+
+from tinyengine.models.refusals import SIZES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,3 +33,8 @@ class ModelConfig:
     # GPT-2.
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
+
+
+def common_settings(theirs: Any) -> dict[str, Any]:
+    """From transformers' config, the fields that every family has under the same names."""
+    return {name: getattr(theirs, name) for name in ("model_type", "tie_word_embeddings", *SIZES)}

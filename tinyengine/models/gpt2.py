@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
-from tinyengine.models.base import Model, Weights
-from tinyengine.models.config import ModelConfig
+from tinyengine.models import refusals
+from tinyengine.models.base import Family, Model, Weights
+from tinyengine.models.config import ModelConfig, common_settings
 from tinyengine.models.layers import AddNorm, Embedding, Linear
 
 
@@ -77,3 +79,20 @@ class GPT2Layer:
 def _load_norm(model: Model, weights: Weights, name: str) -> AddNorm:
     weight, bias = (weights.take(f"{name}.{p}", model.hidden_size) for p in ("weight", "bias"))
     return AddNorm(model.kernels, weight, bias, model.config.norm_eps)
+
+
+def _read_config(theirs: Any) -> ModelConfig:
+    refusals.check_multiple(theirs, "n_embd", "n_head")
+    return ModelConfig(
+        **common_settings(theirs),
+        intermediate_size=theirs.n_inner or 4 * theirs.n_embd,
+        num_key_value_heads=theirs.n_head,
+        head_dim=theirs.n_embd // theirs.n_head,
+        norm_eps=theirs.layer_norm_epsilon,
+        activation=theirs.activation_function,
+        scale_attn_weights=theirs.scale_attn_weights,
+        scale_attn_by_inverse_layer_idx=theirs.scale_attn_by_inverse_layer_idx,
+    )
+
+
+FAMILIES = {"gpt2": Family(GPT2, ("GPT2LMHeadModel", "GPT2Model"), _read_config)}

@@ -30,7 +30,7 @@ class Linear:
         self.kernels, self.weight, self.bias = kernels, kernels.pack(weight, dtype), bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.kernels.product(x, self.weight, self.bias)
+        return self.kernels.matmul(x, self.weight, self.bias)
 
 
 class Head(Linear):

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
-from tinyengine.models.base import Model, Weights
-from tinyengine.models.config import ModelConfig
+from tinyengine.models import refusals
+from tinyengine.models.base import Family, Model, Weights
+from tinyengine.models.config import ModelConfig, common_settings
 from tinyengine.models.layers import AddNorm, Embedding, Linear, rope_frequencies
 
 
 class Llama(Model):
+    """RoPE, RMSNorm, grouped-query attention (GQA) and a gated MLP."""
+
     embedding_name = "embed_tokens.weight"
 
     def __init__(
@@ -39,6 +43,8 @@ class Llama(Model):
 
 
 class LlamaLayer:
+    """Attention and then the MLP, each after a norm."""
+
     def __init__(self, model: Model, weights: Weights, prefix: str) -> None:
         config, self.kernels, self.eps = model.config, model.kernels, model.config.norm_eps
         hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
@@ -46,7 +52,7 @@ class LlamaLayer:
         q, k, v = (heads * head_dim for heads in self.heads)
 
         def linear(block: str, inputs: int, has_bias: bool, **outputs: int) -> Linear:
-            """Projections of the same input are stacked: one wide product beats several."""
+            """Projections of the same input are stacked: one wide matmul beats several."""
             parts = {f"{prefix}.{block}.{name}_proj": size for name, size in outputs.items()}
             weight = weights.stack({f"{part}.weight": n for part, n in parts.items()}, inputs)
             biases = {f"{part}.bias": n for part, n in parts.items()}
@@ -80,3 +86,41 @@ class LlamaLayer:
 def _load_norm(model: Model, weights: Weights, name: str) -> AddNorm:
     weight = weights.take(f"{name}.weight", model.hidden_size)
     return AddNorm(model.kernels, weight, None, model.config.norm_eps)
+
+
+def _like_llama(theirs: Any, **differences: Any) -> ModelConfig:
+    theirs.standardize_rope_params()  # as transformers does again in its model
+    refusals.check_multiple(theirs, "num_attention_heads", "num_key_value_heads")
+    refusals.check_rope(theirs.rope_parameters, head_dim := getattr(theirs, "head_dim", None))
+    return ModelConfig(
+        **common_settings(theirs),
+        intermediate_size=theirs.intermediate_size,
+        num_key_value_heads=theirs.num_key_value_heads,
+        head_dim=head_dim or theirs.hidden_size // theirs.num_attention_heads,
+        norm_eps=theirs.rms_norm_eps,
+        activation=theirs.hidden_act,
+        rope_parameters=dict(theirs.rope_parameters),
+        **differences,
+    )
+
+
+FAMILIES = {
+    "llama": Family(
+        Llama,
+        ("LlamaForCausalLM", "LlamaModel"),
+        lambda c: _like_llama(
+            c, qkv_bias=c.attention_bias, out_bias=c.attention_bias, mlp_bias=c.mlp_bias
+        ),
+    ),
+    "mistral": Family(Llama, ("MistralForCausalLM", "MistralModel"), _like_llama),
+    "qwen2": Family(
+        Llama, ("Qwen2ForCausalLM", "Qwen2Model"), lambda c: _like_llama(c, qkv_bias=True)
+    ),
+    "qwen3": Family(
+        Llama,
+        ("Qwen3ForCausalLM", "Qwen3Model"),
+        lambda c: _like_llama(
+            c, qkv_bias=c.attention_bias, out_bias=c.attention_bias, qk_norm=True
+        ),
+    ),
+}

@@ -22,7 +22,7 @@ def save_toy_model(
     weight_std: float = 0.3,
     **overrides: Any,
 ) -> Path:
-    """Write a checkpoint with no tokenizer and no end-of-sequence token, and return its folder.
+    """Write a checkpoint with no tokenizer and no EOS token, and return its folder.
 
     `family` is a `model_type`, such as qwen3. `overrides` go to its transformers config.
     """

@@ -14,8 +14,8 @@ from queue import Empty, SimpleQueue
 
 from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import Checkpoint
-from tinyengine.pipeline.launch import Workers
 from tinyengine.pipeline.messages import Failure, Lost, Message, Result, Work, decode, encode
+from tinyengine.pipeline.processes import Workers
 from tinyengine.pipeline.ring import Ring
 
 

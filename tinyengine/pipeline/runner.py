@@ -1,21 +1,26 @@
 """The driver's view of the stages: plans go in, and results come out in the same order."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import replace
+
+import torch
 
 from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.pipeline.link import Link
 from tinyengine.pipeline.messages import Failure, Result, Work
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
+from tinyengine.runner.interface import Runner, Wait
+from tinyengine.runner.observer import phase
 
 PATIENCE = 5  # seconds that the stages get, after a reset, to finish the plans that they had
 # A plan that takes longer counts as hung. A larger token budget than the default gets more time.
 DEADLINE_SECONDS, DEADLINE_TOKENS = 300, 256
 
 
-class PipelineRunner:
+class PipelineRunner(Runner):
+    """A runner whose layers are in other processes, the stages."""
+
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         num_stages, num_layers = config.pipeline_parallel_size, checkpoint.config.num_hidden_layers
         if num_stages > num_layers:
@@ -24,30 +29,31 @@ class PipelineRunner:
             )
         self.closing = threading.Event()
         self.link = Link(checkpoint, config, self.closing)
-        self.num_blocks = self.link.num_blocks
-        self.checkpoint, self.config = checkpoint, replace(config, num_blocks=self.num_blocks)
-        self.stats = Stats()
+        num_blocks = self.link.num_blocks
+        super().__init__(replace(config, num_blocks=num_blocks), num_blocks, torch.device("cpu"))
+        self.checkpoint = checkpoint
         self.epoch = self.answered_epoch = 0
 
-    @property
-    def max_plans_in_flight(self) -> int:
-        return self.config.pipeline_parallel_size
+    def launch(self, plan: SchedulerOutput) -> Wait:
+        if not self.has_kept_its_cache():  # the call that lost the workers has had its error
+            self.link = Link(self.checkpoint, self.config, self.closing)
+        with phase(self.observers, "prepare"):
+            self.link.send(Work(self.epoch, plan))
+        return self._collect
 
-    def launch(self, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
+    def has_kept_its_cache(self) -> bool:
         # Whoever pressed Ctrl-C may have been waiting for a stage that hangs.
         if self.epoch != self.answered_epoch and self.link.can_restart and not self._answers():
             self.link.close()
         self.answered_epoch = self.epoch
-        if self.link.closed:  # or a worker died, and the call that met it has had its error
-            self.link = Link(self.checkpoint, self.config, self.closing)
-        self.link.send(Work(self.epoch, plan))
-        return self.collect
+        return not self.link.closed
 
-    def collect(self) -> ModelRunnerOutput:
+    def _collect(self) -> ModelRunnerOutput:
         """Wait for the result of the oldest plan in flight."""
         seconds = DEADLINE_SECONDS * max(1, self.config.token_budget / DEADLINE_TOKENS)
         try:
-            message = self.link.receive(self.epoch, seconds)
+            with phase(self.observers, "readback"):
+                message = self.link.receive(self.epoch, seconds)
         except TimeoutError:
             self.link.close()  # the next call starts new workers
             raise RuntimeError(
@@ -66,7 +72,6 @@ class PipelineRunner:
         self.epoch += 1
 
     def stop_waiting(self) -> None:
-        """Before `close`, and from any thread: give up on a plan that might never come back."""
         self.closing.set()
 
     def close(self) -> None:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata
-from tinyengine.kernels.interface import next_power_of_two
-from tinyengine.kernels.scoring import ReadScores
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput
+from tinyengine.runner.batch import RequestState
 from tinyengine.runner.mega_step import Window
 from tinyengine.runner.mixed_step import MixedStep
 from tinyengine.runner.model_runner import ModelRunner
+from tinyengine.runner.results import Results
+from tinyengine.utils.tensors import next_power_of_two
 
 
 class StageRunner(ModelRunner):
@@ -33,27 +34,24 @@ class StageRunner(ModelRunner):
         output = self.execute(plan)
         return output if self.model.is_last else self.outgoing[:count]
 
-    def forward(self, input_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def _hidden_states(self, input_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
         if self.model.is_first:  # it never sees the sampler, and has the newest token from the plan
-            hidden = super().forward(input_ids, metadata)
+            hidden = super()._hidden_states(input_ids, metadata)
         else:
-            attend = self.backend.prepare(metadata, self.kv_cache)
+            attend = self.backend.bind(metadata, self.kv_cache)
             hidden = self.incoming[: len(input_ids)]
             hidden = self.model.run_layers(hidden, metadata.positions, attend)
         return hidden if self.model.is_last else self.outgoing[: len(hidden)].copy_(hidden)
 
     # Only the last stage has a head to sample from.
-    def decode_step(self, window: Window) -> None:
+    def _decode(self, window: Window) -> None:
         if self.model.is_last:
-            super().decode_step(window)
+            super()._decode(window)
         else:
-            self.forward(window.input_ids, window.metadata)
+            self._hidden_states(window.input_ids, window.metadata)
 
-    def _run_step(self, step: MixedStep) -> tuple[tuple[Tensor, Tensor] | None, ReadScores | None]:
-        if self.model.is_last:
-            return super()._run_step(step)
-        self.forward(step.input_ids, step.metadata)
-        return None, None
+    def _sample(self, requests: list[RequestState], step: MixedStep, hidden: Tensor) -> Results:
+        return super()._sample(requests, step, hidden) if self.model.is_last else Results(requests)
 
     def _new_buffers(self, count: int) -> Tensor:
         model = self.model

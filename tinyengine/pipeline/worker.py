@@ -12,8 +12,7 @@ from typing import cast
 import torch
 from msgspec import msgpack
 
-from tinyengine.pipeline.job import Job
-from tinyengine.pipeline.messages import Failure
+from tinyengine.pipeline.messages import Failure, Job
 from tinyengine.pipeline.rendezvous import Rendezvous, Report
 from tinyengine.pipeline.ring import Ring
 from tinyengine.pipeline.stage import serve, split_layers

@@ -25,6 +25,7 @@ class RequestState:
     num_computed_tokens: int = 0
     input_ids: list[int] = field(default_factory=list)  # drafts included
     draft_token_ids: list[int] = field(default_factory=list)
+    is_continued: bool = False  # under async scheduling, its input token is only on the device
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -41,10 +42,12 @@ class RequestState:
 
     @property
     def is_decoding(self) -> bool:
-        return len(self.input_ids) == self.num_samples == 1
+        return self.is_continued or len(self.input_ids) == self.num_samples == 1
 
 
 class PersistentBatch:
+    """The running requests and their block table, which last from one plan to the next."""
+
     def __init__(self, config: EngineConfig, max_model_len: int) -> None:
         self.config = config
         self.max_model_len = max_model_len
@@ -75,7 +78,8 @@ class PersistentBatch:
 
             start = request.num_computed_tokens = entry.num_computed_tokens
             known = request.token_ids[start : start + entry.num_scheduled_tokens]
-            request.input_ids = known + entry.draft_token_ids
+            request.is_continued = not known
+            request.input_ids = (known or [0]) + entry.draft_token_ids  # the 0 holds its place
             request.draft_token_ids = entry.draft_token_ids
 
         # Similar requests side by side let attention batch them with little padding.
@@ -85,6 +89,7 @@ class PersistentBatch:
     def metadata(
         self, requests: Sequence[RequestState], max_seq_lens: Sequence[int]
     ) -> AttentionMetadata:
+        """For one forward pass over these requests, each with a bound on its length."""
         rows = [request.row for request in requests]
         return build_metadata(
             [request.num_computed_tokens for request in requests],

@@ -24,11 +24,6 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-def tensor(values: Any, dtype: Any = np.int64) -> Tensor:
-    """A list as a tensor on the host, in a third of the time that `torch.tensor` takes."""
-    return torch.from_numpy(np.array(values, dtype))
-
-
 def upload(value: T, device: torch.device) -> T:
     """A tensor, or a dataclass of them, on the device. The host does not wait for the copy."""
     if device.type == "cpu":
@@ -42,7 +37,7 @@ def upload(value: T, device: torch.device) -> T:
 
 
 def upload_into(target: T, source: T) -> None:
-    """Overwrite the tensors of `target`, on the device, with those of its twin on the host."""
+    """Overwrite the tensors of `target`, on the device, with those of `source`, on the host."""
     for old, new in zip(leaves(target), leaves(source), strict=True):
         if type(new) is Tensor and new.numel():
             if old.numel() != new.numel():  # a block table with room to spare

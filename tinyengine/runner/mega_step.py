@@ -12,14 +12,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tinyengine.attention.metadata import AttentionMetadata, advance_metadata
-from tinyengine.kernels.interface import Kernels, SamplingBatch, next_power_of_two
+from tinyengine.attention import metadata as attention
+from tinyengine.kernels.interface import Kernels
 from tinyengine.protocol import NO_TOKEN, NON_FINITE
 from tinyengine.runner.batch import RequestState
-from tinyengine.runner.device import tensor
-from tinyengine.runner.sampler import build_sampling_batch
+from tinyengine.sampling.batch import SamplingBatch, build_sampling_batch
+from tinyengine.utils.tensors import next_power_of_two, tensor
 
-STOCK_DELTA = advance_metadata  # the one that a fused kernel stands for
+RunStep = Callable[[], None]  # runs one step of a window: `decode_step`, or a graph of it
 USUAL_STOPS = 7  # every window has room for these, so that most requests share a graph
 
 
@@ -28,7 +28,7 @@ class Window:
     """All that R decoding requests need for up to S steps."""
 
     input_ids: Tensor  # [R] each row's newest token
-    metadata: AttentionMetadata
+    metadata: attention.AttentionMetadata
     sampling: SamplingBatch
     active: Tensor  # [R] False once a row has ended, and for padding
     max_lens: Tensor  # [R]
@@ -37,19 +37,34 @@ class Window:
     tokens: Tensor  # [S, R] the results
     logprobs: Tensor  # [S, R, count, 2]
 
+    def state(self) -> list[Tensor]:
+        """What each step changes, and so only the device knows. Each has a row for each request."""
+        lengths = [self.metadata.positions, self.metadata.seq_lens]
+        return [self.input_ids, self.active, *lengths, *self.sampling.adjustments.state()]
+
+    def continue_from(self, state: list[Tensor]) -> None:
+        """For async scheduling: start where an earlier window of the same rows ended."""
+        for ours, theirs in zip(self.state(), state, strict=True):
+            ours.copy_(theirs)
+        attention.update_slots(self.metadata, self.active)
+
 
 def decode_step(
-    window: Window, get_logits: Callable[[Tensor, AttentionMetadata], Tensor], kernels: Kernels
+    window: Window,
+    compute_logits: Callable[[Window], Tensor],
+    kernels: Kernels,
+    process: Callable[[Tensor], Tensor] = lambda logits: logits,
 ) -> None:
     """One step. It reads no value and rebinds no name, so it can be captured and replayed."""
-    # Forward and sample. The new token's position is the length so far.
-    logits = get_logits(window.input_ids, window.metadata)
-    tokens = kernels.sample(logits, window.metadata.seq_lens, window.sampling)
+    logits = compute_logits(window)
+    scores = window.sampling.adjustments.adjust(process(logits))
+    # The new token's position is the length so far.
+    tokens = kernels.sample(scores, window.metadata.seq_lens, window.sampling)
     if count := window.sampling.num_logprobs:
         logprobs = kernels.top_logprobs(logits, tokens, count)
         window.logprobs.index_copy_(0, window.step, logprobs[None])
-    fused = kernels.finish_step if advance_metadata is STOCK_DELTA else None
-    (fused or finish_step)(window, tokens)
+    finish_step_for(kernels)(window, tokens)
+    window.sampling.adjustments.advance(window.input_ids)
 
 
 def finish_step(window: Window, tokens: Tensor) -> None:
@@ -67,23 +82,35 @@ def finish_step(window: Window, tokens: Tensor) -> None:
 
     # Feed back, and apply the delta.
     window.input_ids.copy_(torch.where(active, tokens, window.input_ids))
-    window.sampling.mark_seen(window.input_ids)
-    advance_metadata(metadata, active)
+    attention.advance_metadata(metadata, active)
 
 
-def run_window(window: Window, step: Callable[[], None], num_steps: int) -> int:
-    """Run `step`, which is `decode_step` or a graph of it, and return how many times it ran."""
+def finish_step_for(kernels: Kernels) -> Callable[[Window, Tensor], None]:
+    """`finish_step`, or with the Triton kernels its fused form."""
+    if kernels.name != "triton":
+        return finish_step
+    from tinyengine.runner.mega_step_triton import fused_finish_step
+
+    return fused_finish_step
+
+
+def run_window(window: Window, step: RunStep, num_steps: int) -> int:
+    """The mega-step loop. It returns how many steps it ran."""
     for steps_run in range(1, num_steps + 1):
         step()
-        # On a GPU, looking at `active` would make the host wait for the device.
+        # On a GPU, reading `active` would be a host-device sync.
         if window.active.is_cpu and not window.active.any():
             return steps_run
     return num_steps
 
 
 def build_window(
-    requests: Sequence[RequestState], metadata: AttentionMetadata, max_steps: int, vocab_size: int
+    requests: Sequence[RequestState],
+    metadata: attention.AttentionMetadata,
+    max_steps: int,
+    vocab_size: int,
 ) -> Window:
+    """On the host. The results have room for `max_steps` steps."""
     params, histories = [r.params for r in requests], [r.token_ids for r in requests]
     prompt_lens = [request.num_prompt_tokens for request in requests]
     sampling = build_sampling_batch(params, histories, prompt_lens, vocab_size)

@@ -1,4 +1,4 @@
-"""The input of a plan that is not all decodes: any mix of prompt chunks, decodes and drafts."""
+"""The input of a plan that is not all decodes: any mix of prefill chunks, decodes and drafts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ from itertools import accumulate
 from torch import Tensor
 
 from tinyengine.attention.metadata import AttentionMetadata
-from tinyengine.kernels.interface import SamplingBatch
-from tinyengine.kernels.scoring import Scoring, build_scoring
 from tinyengine.runner.batch import RequestState
-from tinyengine.runner.device import tensor
-from tinyengine.runner.sampler import build_sampling_batch
+from tinyengine.runner.prompt_logprobs import Scoring, build_scoring
+from tinyengine.sampling.batch import SamplingBatch, build_sampling_batch
+from tinyengine.utils.tensors import tensor
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """Execute a plan: build its tensors, run the model, sample, and read the tokens back."""
 
-from collections.abc import Callable
-from functools import partial
-from itertools import accumulate
+from contextlib import ExitStack
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -10,19 +9,29 @@ from torch import Tensor
 from tinyengine.attention.backend import AttentionBackend
 from tinyengine.attention.metadata import AttentionMetadata
 from tinyengine.config import EngineConfig
-from tinyengine.kernels.scoring import ReadScores
-from tinyengine.kernels.torch_ops import TORCH_KERNELS
 from tinyengine.models.base import Model
-from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
+from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput
+from tinyengine.runner import mega_step
 from tinyengine.runner.batch import PersistentBatch, RequestState
+from tinyengine.runner.cuda_graphs import CudaStepGraphs
 from tinyengine.runner.device import plain_torch, start_read_back, upload
-from tinyengine.runner.graphs import StepGraphs
-from tinyengine.runner.mega_step import Window, build_window, decode_step, run_window
+from tinyengine.runner.graphs import CpuStepGraphs, Eager, StepGraphs
+from tinyengine.runner.interface import Runner, Wait
+from tinyengine.runner.logits_processors import LogitsProcessing
+from tinyengine.runner.mega_step import RunStep, Window
 from tinyengine.runner.mixed_step import MixedStep, build_mixed_step
-from tinyengine.runner.results import Owner, Results
+from tinyengine.runner.observer import phase, with_profiler
+from tinyengine.runner.results import Results
+from tinyengine.utils.tensors import next_power_of_two
 
 
-class ModelRunner:
+class ModelRunner(Runner):
+    """Owns the model and the KV cache, and runs plans on them in this process.
+
+    A plan in which every request is decoding runs as a window: up to 16 decode steps, with no
+    work for the host between them. Any other plan is a single forward pass, a mixed step.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -30,104 +39,152 @@ class ModelRunner:
         max_model_len: int,
         num_blocks: int,
         backend: AttentionBackend,
-        graphs: StepGraphs | None = None,
+        graph_mode: str = "off",
     ) -> None:
-        self.model, self.config, self.backend, self.graphs = model, config, backend, graphs
-        self.max_model_len, self.num_blocks = max_model_len, num_blocks
-        self.device = model.device
-        self.kernels = getattr(model, "kernels", TORCH_KERNELS)  # a reader's own model has none
+        super().__init__(config, num_blocks, model.device)
+        self.model, self.backend, self.max_model_len = model, backend, max_model_len
         self.kv_cache = backend.spec.new_kv_cache(len(model.layer_ids), num_blocks)
-        self.stats = Stats()
+        replay = CpuStepGraphs if model.kernels.name == backend.name == "numba" else StepGraphs
+        graphs = {"off": Eager, "replay": replay, "cuda": CudaStepGraphs}[graph_mode]
+        self.graphs = graphs(model.kernels, backend, max_model_len)
         self.reset()
+
+    def execute(self, plan: SchedulerOutput) -> ModelRunnerOutput:
+        """Run a plan, and return the tokens that it sampled."""
+        return self._read_back(self._start(plan))
+
+    def launch(self, plan: SchedulerOutput) -> Wait:
+        """With async scheduling, queue the plan's work on the GPU now, and read it back later."""
+        if self.config.async_scheduling and self.device.type != "cpu":
+            return partial(self._read_back, self._start(plan))
+        return super().launch(plan)
 
     def reset(self) -> None:
         """Forget every request."""
         self.batch = PersistentBatch(self.config, self.max_model_len)
+        self._last_window: Window | None = None  # async scheduling may continue it
 
     def close(self) -> None:
-        del self.graphs, self.backend, self.kv_cache, self.model, self.kernels
+        """Release the weights and the KV cache."""
+        for name in ("graphs", "backend", "kv_cache", "model", "_last_window", "_logits"):
+            vars(self).pop(name, None)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
     @plain_torch()
     @torch.inference_mode()
-    def execute(self, plan: SchedulerOutput) -> ModelRunnerOutput:
-        requests = self.batch.update(plan)
+    def _start(self, plan: SchedulerOutput) -> Results:
+        """Queue all the plan's work on the device. Only a logits processor makes it wait."""
+        with phase(self.observers, "prepare"):
+            requests = self.batch.update(plan)
         if all(request.is_decoding for request in requests):
-            return self.execute_window(requests, plan.num_steps)
-        return self.execute_step(requests)
+            return self._run_window(plan, requests)
+        return self._run_mixed_step(plan, requests)
 
-    def forward(self, input_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """input_ids [T] -> hidden states [T, hidden]. It fills the KV cache on the way."""
-        attend = self.backend.prepare(metadata, self.kv_cache)
+    def _read_back(self, results: Results) -> ModelRunnerOutput:
+        self.stats.readbacks += results.num_copies
+        with phase(self.observers, "readback"):
+            return results.read()
+
+    def _hidden_states(self, input_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """The forward pass: input_ids [T] -> [T, hidden]. It fills the KV cache on the way."""
+        attend = self.backend.bind(metadata, self.kv_cache)
         hidden = self.model.embed(input_ids, metadata.positions)
         return self.model.run_layers(hidden, metadata.positions, attend)
 
-    def get_logits(self, input_ids: Tensor, metadata: AttentionMetadata) -> Tensor:
-        return self.model.logits(self.forward(input_ids, metadata))
+    # A mixed step: prefill chunks, decodes and drafts together.
 
-    def decode_step(self, window: Window) -> None:
-        decode_step(window, self.get_logits, self.kernels)
+    def _run_mixed_step(self, plan: SchedulerOutput, requests: list[RequestState]) -> Results:
+        with phase(self.observers, "prepare"):
+            metadata = self.batch.metadata(requests, [request.seq_len for request in requests])
+            step = upload(build_mixed_step(requests, metadata, self.model.vocab_size), self.device)
+        for observer in self.observers:
+            observer.mixed_step(plan, requests, step)
+        self.stats.forward_passes += 1
+        with phase(self.observers, "step"):
+            return self._sample(requests, step, self._hidden_states(step.input_ids, step.metadata))
 
-    def execute_window(self, requests: list[RequestState], num_steps: int) -> ModelRunnerOutput:
-        """Decode `num_steps` tokens for each request: one upload, the loop, one readback."""
-        return self._read_back(self._launch_window(requests, num_steps))
+    def _sample(self, requests: list[RequestState], step: MixedStep, hidden: Tensor) -> Results:
+        model, kernels = self.model, self.model.kernels
+        scores = step.scoring.run(hidden, model.logits, kernels) if step.scoring else None
+        if not len(step.sample_indices):  # every request is in the middle of its prefill
+            return Results(requests, scores=scores)
+        processing = LogitsProcessing([r for r in requests for _ in range(r.num_samples)])
+        logits = model.logits(hidden[step.sample_indices])
+        adjusted = step.sampling.adjustments.adjust(processing.apply(logits))
+        tokens = kernels.sample(adjusted, step.sample_positions, step.sampling)
+        logprobs = kernels.top_logprobs(logits, tokens, step.sampling.num_logprobs)
+        return Results(requests, start_read_back(tokens, logprobs), processing.errors, scores)
 
-    def execute_step(self, requests: list[RequestState]) -> ModelRunnerOutput:
-        """One forward pass over any mix of prompt chunks, decodes and drafts."""
-        return self._read_back(self._launch_step(requests))
+    # A window: decodes only.
 
-    def _launch_window(self, requests: list[RequestState], num_steps: int) -> Results:
-        window, step = self._prepare_window(requests, num_steps)
-        steps_run = run_window(window, step, num_steps)
+    def _run_window(self, plan: SchedulerOutput, requests: list[RequestState]) -> Results:
+        """One upload, the loop, and one readback."""
+        processing = LogitsProcessing(requests)
+        with phase(self.observers, "prepare"):
+            window, step = self.load_window(requests, plan.num_steps, processing)
+        with ExitStack() as stack:
+            for observer in with_profiler(self.observers):
+                step = stack.enter_context(observer.window(plan, requests, window, step))
+            steps_run = mega_step.run_window(window, step, plan.num_steps)
         self.stats.forward_passes += steps_run
-        # Flat, the results go step by step, so a row's are one batch apart.
         wait = start_read_back(window.tokens.flatten(), window.logprobs.flatten(0, 1))
-        stride = len(window.active)
-        owners = [Owner(request, slice(row, None, stride)) for row, request in enumerate(requests)]
-        return Results(owners, wait, steps_run)
+        return Results(requests, wait, processing.errors, None, steps_run, len(window.active))
 
-    def _prepare_window(
-        self, requests: list[RequestState], num_steps: int
-    ) -> tuple[Window, Callable[[], None]]:
-        """The window on the device, and the function that runs one step of it."""
+    def load_window(
+        self,
+        requests: list[RequestState],
+        num_steps: int,
+        processing: LogitsProcessing | None = None,
+    ) -> tuple[Window, RunStep]:
+        """Put a window on the device. Also returns the function that runs one step of it."""
         # The last step applies its delta too, so the block table must reach one token further.
         bounds = [min(request.seq_len + num_steps, self.max_model_len) for request in requests]
-        graphs = self.graphs if self.graphs and self.graphs.accept(self) else None
-        if graphs:
-            bounds = graphs.pad(bounds, self.max_model_len, self.backend.uses_max_seq_lens)
+        bounds = self.graphs.pad(bounds)
         rows = requests + [self.batch.padding] * (len(bounds) - len(requests))
         metadata = self.batch.metadata(rows, bounds)
-        window = build_window(rows, metadata, self.config.mega_step_size, self.model.vocab_size)
-        if graphs:
-            return graphs.load(window, self.decode_step)
-        window = upload(window, self.device)
-        return window, partial(self.decode_step, window)
+        window = mega_step.build_window(
+            rows, metadata, self.config.mega_step_size, self.model.vocab_size
+        )
 
-    def _launch_step(self, requests: list[RequestState]) -> Results:
-        sampled, scores = self._run_step(self._prepare_step(requests))
-        self.stats.forward_passes += 1
-        ends = accumulate(request.num_samples for request in requests)
-        owners = [
-            Owner(request, slice(end - request.num_samples, end), request.draft_token_ids)
-            for request, end in zip(requests, ends, strict=True)
-        ]
-        return Results(owners, start_read_back(*sampled) if sampled else None, scores=scores)
+        # The last window's state is copied first, since this one may get the very same tensors.
+        last = self._last_window if requests[0].is_continued else None
+        carried = [tensor.clone() for tensor in last.state()] if last else None
+        if processing and processing.rows:
+            window, step = self._load_with_processors(window, processing)
+        else:
+            window, step = self.graphs.load(window, self._decode)
+        if carried:
+            window.continue_from(carried)
+        self._last_window = window if self.config.async_scheduling else None
+        return window, step
 
-    def _prepare_step(self, requests: list[RequestState]) -> MixedStep:
-        metadata = self.batch.metadata(requests, [request.seq_len for request in requests])
-        return upload(build_mixed_step(requests, metadata, self.model.vocab_size), self.device)
+    def _decode(self, window: Window) -> None:
+        mega_step.decode_step(window, self._window_logits, self.model.kernels)
 
-    def _run_step(self, step: MixedStep) -> tuple[tuple[Tensor, Tensor] | None, ReadScores | None]:
-        """The tokens [N] and their logprobs, unless every prompt is unfinished; and any scores."""
-        hidden, kernels = self.forward(step.input_ids, step.metadata), self.kernels
-        scores = step.scoring.run(hidden, self.model.logits, kernels) if step.scoring else None
-        if not len(step.sample_indices):
-            return None, scores
-        logits = self.model.logits(hidden[step.sample_indices])
-        tokens = kernels.sample(logits, step.sample_positions, step.sampling)
-        return (tokens, kernels.top_logprobs(logits, tokens, step.sampling.num_logprobs)), scores
+    def _window_logits(self, window: Window) -> Tensor:
+        return self.model.logits(self._hidden_states(window.input_ids, window.metadata))
 
-    def _read_back(self, results: Results) -> ModelRunnerOutput:
-        self.stats.readbacks += (results.wait is not None) + (results.scores is not None)
-        return results.read()
+    def _load_with_processors(
+        self, window: Window, processing: LogitsProcessing
+    ) -> tuple[Window, RunStep]:
+        """A graph cannot run Python, so it holds only the forward pass. The rest runs eagerly."""
+        logits = self._logits[: len(window.active)]
+
+        def store_logits(window: Window) -> None:
+            logits.copy_(self._window_logits(window))
+
+        def replay_forward(window: Window) -> Tensor:
+            forward()
+            return logits
+
+        window, forward = self.graphs.load(window, store_logits)
+        kernels, process = self.model.kernels, partial(processing.apply_in_window, window)
+        return window, partial(mega_step.decode_step, window, replay_forward, kernels, process)
+
+    @cached_property
+    def _logits(self) -> Tensor:
+        """Where such a graph leaves its logits."""
+        shape = next_power_of_two(self.config.max_num_seqs), self.model.vocab_size
+        dtype = torch.promote_types(self.model.dtype, torch.float32)
+        return torch.empty(shape, dtype=dtype, device=self.device)

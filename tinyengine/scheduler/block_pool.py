@@ -1,4 +1,4 @@
-"""Who holds which block of the KV cache, and which blocks can be found again by their tokens."""
+"""The blocks of the paged KV cache, and the prefix cache, which finds a block by its tokens."""
 
 import hashlib
 from array import array
@@ -10,7 +10,7 @@ from tinyengine.scheduler.request import Request
 
 
 class BlockPool:
-    """Blocks are counted references. One that nobody holds stays cached until it is reused."""
+    """Each block has a reference count. At zero it is free, but stays cached until it is reused."""
 
     def __init__(self, num_blocks: int, block_size: int, enable_prefix_caching: bool) -> None:
         self.num_blocks = num_blocks
@@ -41,17 +41,17 @@ class BlockPool:
             self._hold(request, block)
         return True
 
-    def can_admit(self, request: Request) -> bool:
-        hits = self._find_cached_prefix(request)
-        num_shared = sum(block not in self.free for block in hits)  # these cost nothing
-        return self.num_missing(request, request.num_tokens) - num_shared <= self.num_free
+    def cost(self, request: Request) -> int:
+        """How many free blocks it would take to admit the request."""
+        num_shared = sum(block not in self.free for block in self._find_cached_prefix(request))
+        return self.num_missing(request, request.num_tokens) - num_shared
 
     def admit(self, request: Request) -> bool:
         """Give a new request room for all its tokens, starting with cached blocks. All or none.
 
         Admitting it with room for only its first chunk would have it preempted halfway through.
         """
-        if not self.can_admit(request):
+        if self.cost(request) > self.num_free:
             return False
         hits = self._find_cached_prefix(request)
         for block in hits:
@@ -60,7 +60,7 @@ class BlockPool:
         return self.grow(request, request.num_tokens)
 
     def release(self, request: Request) -> None:
-        # Last block first: it is useless without those before it, so it should be reused first.
+        """Give up the request's blocks. The last is useless without the rest, so it goes first."""
         for block in reversed(request.block_ids):
             self.ref_counts[block] -= 1
             if self.ref_counts[block] == 0:
@@ -69,21 +69,33 @@ class BlockPool:
         request.block_ids = []
 
     def cache_full_blocks(self, request: Request, num_written: int) -> None:
-        """Publish the blocks that the first `num_written` tokens fill. Their KV must be there."""
+        """Add the blocks that the first `num_written` tokens fill to the prefix cache."""
         if not self.enable_prefix_caching:
             return
         while request.num_cached_blocks < num_written // self.block_size:
             block = request.block_ids[request.num_cached_blocks]
             block_hash = self._block_hash(request, request.num_cached_blocks)
-            if block_hash not in self.block_by_hash:  # else a twin request was there first
+            if block_hash not in self.block_by_hash:  # else another request came first
                 self.block_by_hash[block_hash] = block
                 self.hash_by_block[block] = block_hash
             request.num_cached_blocks += 1
 
     def uncache(self, blocks: Iterable[int]) -> None:
+        """Take these blocks out of the prefix cache."""
         for block in blocks:
             if block in self.hash_by_block:
                 del self.block_by_hash[self.hash_by_block.pop(block)]
+
+    def cached_blocks(self) -> dict[int, bytes]:
+        """Each cached block's hash, in order of eviction. It is right even after Ctrl-C."""
+        hashes = {b: self.hash_by_block.get(b) for b in [*self.free, *self.hash_by_block]}
+        return {block: h for block, h in hashes.items() if h and self.block_by_hash.get(h) == block}
+
+    def restore_cache(self, cached: dict[int, bytes]) -> None:
+        """Give a new pool the `cached_blocks` of an old one."""
+        for block, block_hash in cached.items():
+            self.block_by_hash[block_hash], self.hash_by_block[block] = block, block_hash
+            self.free.move_to_end(block)
 
     def _hold(self, request: Request, block: int) -> None:
         self.free.pop(block, None)
@@ -92,7 +104,7 @@ class BlockPool:
 
     def _find_cached_prefix(self, request: Request) -> list[int]:
         hits: list[int] = []
-        # A hit gives no logits. Those of the last token are always needed, and all for scoring.
+        # A cache hit gives no logits. We need the last token's, and for `prompt_logprobs` all.
         most = 0 if request.is_being_scored else (request.num_tokens - 1) // self.block_size
         while self.block_by_hash and len(hits) < most:
             block = self.block_by_hash.get(self._block_hash(request, len(hits)))

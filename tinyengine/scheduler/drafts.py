@@ -23,6 +23,7 @@ class NgramProposer:
         self.num_indexed = 0
 
     def propose(self, token_ids: Sequence[int], max_drafts: int, min_match: int = 1) -> list[int]:
+        """Up to `max_drafts` guesses, if the last `min_match` tokens have appeared before."""
         for end in range(self.num_indexed, len(token_ids)):
             for start in range(max(0, end - NGRAM), end):
                 self.follower[tuple(token_ids[start:end])] = end

@@ -1,18 +1,10 @@
 """One request, as the scheduler knows it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tinyengine.config import SamplingParams
 from tinyengine.protocol import NON_FINITE, Logprobs
-
-
-@dataclass(eq=False)
-class Call:
-    """Requests that were sent together. Calls take turns, as `turns.py` describes."""
-
-    num_requests: int = 0  # running or waiting
-    last_plan: int = -1  # the number of the latest plan when one of them last left
 
 
 class Request:
@@ -25,20 +17,26 @@ class Request:
     def __init__(self, request_id: int, prompt: Sequence[int], params: SamplingParams) -> None:
         self.request_id = request_id
         self.params = params
-        self.token_ids = list(prompt)  # the prompt, then the output
         self.max_len = len(prompt) + params.max_tokens
-        self.num_computed_tokens = 0  # includes plans that are still in flight
-        self.num_plans_in_flight = 0
-        self.num_earlier_plans = 0  # written before it arrived
-        self.call: Call | None = None
-        self.finish_reason: str | None = None
+        self.call: object = None  # requests that were sent together share one: see `waiting.py`
+        self.followers: list[Request] = []  # with `n`, the other samples of its prompt
+        self.is_streamed = False  # then windows are kept short while it runs
         self.prompt_logprobs: dict[int, Logprobs] = {}  # by position
+        self.num_cached_tokens: int | None = None  # from the prefix cache, when first admitted
+        self.restart(prompt)
+
+    def restart(self, token_ids: Sequence[int]) -> None:
+        """Start with these tokens, none of which has been computed."""
+        self.token_ids = list(token_ids)  # the prompt, then the output
+        self.num_computed_tokens = 0  # includes plans that are still in flight
+        self.finish_reason: str | None = None
+        self.arrived_after = 0  # the number of the latest plan when it arrived
+        self.last_plan = 0  # the number of the latest plan that it is in
 
         self.block_ids: list[int] = []
         self.block_hashes: list[bytes] = []  # of its full blocks, as far as anyone has asked
-        self.num_cached_blocks = 0  # leading blocks that the prefix cache already knows
+        self.num_cached_blocks = 0  # leading blocks that are in the prefix cache
         self.num_found_blocks = 0  # those of them that it found there, and did not write
-        self.num_cached_tokens: int | None = None  # found there when it was first admitted
 
         # How much of the two lists the runner has been told. Plans carry only the rest.
         self.num_sent_tokens = 0
@@ -59,9 +57,13 @@ class Request:
         return self.max_len - 1 - self.num_computed_tokens
 
     @property
+    def has_output(self) -> bool:
+        return self.num_tokens_left < self.params.max_tokens
+
+    @property
     def is_being_scored(self) -> bool:
-        asks = self.params.prompt_logprobs is not None
-        return asks and self.num_tokens_left == self.params.max_tokens
+        """Whether its prompt's logprobs are still being computed."""
+        return self.params.prompt_logprobs is not None and not self.has_output
 
     def commit(self, sampled: Sequence[int]) -> list[int]:
         """Append tokens until the request ends, and return those that were kept.
@@ -90,4 +92,5 @@ class RequestUpdate:
     request_id: int
     token_ids: list[int]
     logprobs: list[Logprobs]  # empty unless it asked for them
-    finish_reason: str | None  # "stop", "length", or "error" for non-finite logits
+    finish_reason: str | None  # "stop", "length", or "error": the logits were not finite
+    error: Exception | None = field(default=None, repr=False)  # or a logits processor raised this

@@ -1,12 +1,13 @@
-"""Plan the next step, and take in its result.
+"""Plan the next step, and process its result.
 
 The plan carries the input tokens, after https://github.com/vllm-project/vllm/pull/13339, and
 the counter advances when a plan is made, after https://github.com/vllm-project/vllm/pull/15307.
 """
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import islice
 
 from tinyengine.config import EngineConfig
 from tinyengine.protocol import (
@@ -18,21 +19,25 @@ from tinyengine.protocol import (
 )
 from tinyengine.scheduler.block_pool import BlockPool
 from tinyengine.scheduler.drafts import NGRAM, NgramProposer
+from tinyengine.scheduler.pacing import Pacer
 from tinyengine.scheduler.request import Request, RequestUpdate
-from tinyengine.scheduler.turns import next_in_line
+from tinyengine.scheduler.waiting import WaitingQueue
 
 Shares = dict[Request, int]  # how many of its own tokens each request runs in a plan
 Drafts = dict[Request, list[int]]
 
 
 class Scheduler:
-    _shorten_window: Callable[[int, Shares], int] | None = None  # for streams: `frontend/pacing.py`
+    """Decides which tokens of which requests run next, and gives them their KV cache blocks.
+
+    This is continuous batching: requests join and leave the batch between any two plans.
+    """
 
     def __init__(self, config: EngineConfig, num_blocks: int) -> None:
         self.config = config
         self.num_blocks = num_blocks
         self.stats = Stats()
-        self._plans_written = 0
+        self._latest_plan = SchedulerOutput(scheduled=[])
         self.reset()
 
     def reset(self) -> None:
@@ -41,9 +46,21 @@ class Scheduler:
         self.pool = BlockPool(self.num_blocks, config.block_size, config.enable_prefix_caching)
         self.requests: dict[int, Request] = {}
         self.running: list[Request] = []  # in order of admission, so the oldest is first
-        self.waiting: deque[Request] = deque()
+        self._waiting = WaitingQueue()
         self.finished_ids: list[int] = []  # for the next plan to pass on
         self.proposers: dict[int, NgramProposer] = defaultdict(NgramProposer)
+        self.pacer = Pacer()
+        # Plans finish in order, so those with a higher number than this are in flight.
+        self._last_finished = self._latest_plan.number
+
+    @property
+    def waiting(self) -> WaitingQueue:
+        """Requests that have no blocks yet. A policy may assign them in another order."""
+        return self._waiting
+
+    @waiting.setter
+    def waiting(self, requests: Iterable[Request]) -> None:
+        self._waiting.reorder(requests)
 
     def check_fits(self, request: Request) -> None:
         """A request that fits alone can always finish: at worst, all younger ones make way."""
@@ -56,28 +73,25 @@ class Scheduler:
             )
 
     def add_request(self, request: Request) -> None:
+        """Put a request at the end of the queue."""
         self.check_fits(request)
-        if request.request_id in self.requests:
-            raise ValueError(f"the request id {request.request_id!r} is in use")
-        request.num_earlier_plans = self._plans_written
-        self.requests[request.request_id] = request
+        self._register(request)
         self.waiting.append(request)
-        if request.call:
-            request.call.num_requests += 1
 
     def abort(self, request_id: int) -> None:
         """Drop a request. One that has already ended is left alone."""
-        request = self.requests.pop(request_id, None)
-        self.proposers.pop(request_id, None)
-        if request and request.call:
-            request.call.num_requests -= 1
-        if request in self.running:
-            self._evict(request)
-        elif request is not None:
-            self.waiting.remove(request)
+        if request := self.requests.get(request_id):
+            self._remove(request)
 
     def schedule(self) -> SchedulerOutput:
+        """Write the next plan. It has no requests if all of them are waiting for plans in flight.
+
+        Running requests get their share of the token budget first, and waiting ones are admitted
+        with the rest. If every request is decoding, the plan is a window of several steps.
+        """
         self.stats.scheduler_calls += 1
+        while (victim := self._victim_for_fairness()) and not self.is_in_flight(victim):
+            self._preempt(victim)
         shares = self._share_among_running()
         shares |= self._admit_waiting(self.config.token_budget - sum(shares.values()))
         if not shares:  # everything is in flight, or there is nothing to do
@@ -91,20 +105,21 @@ class Scheduler:
         for request, share in shares.items():
             later_steps = min(num_steps, request.num_steps_left) - 1
             request.num_computed_tokens += share + len(drafts.get(request, ())) + later_steps
-            request.num_plans_in_flight += 1
+            request.last_plan = plan.number
         return plan
 
     def update_from_output(
         self, plan: SchedulerOutput, output: ModelRunnerOutput
     ) -> list[RequestUpdate]:
+        """Give each request its sampled tokens, and free the blocks of those that have ended."""
+        self._last_finished = max(self._last_finished, plan.number)
         updates = []
         for entry in plan.scheduled:
             request = self.requests.get(entry.request_id)
             # It was aborted while the plan was in flight. Its id may be a newer request's by now.
-            if request is None or 0 < plan.number <= request.num_earlier_plans:
+            if request is None or 0 < plan.number <= request.arrived_after:
                 self.stats.wasted_tokens += output.num_steps
                 continue
-            request.num_plans_in_flight -= 1
             if request.is_being_scored:
                 request.prompt_logprobs |= output.prompt_logprobs.get(entry.request_id, {})
             sampled = output.sampled_token_ids.get(entry.request_id)
@@ -113,6 +128,8 @@ class Scheduler:
                 self.pool.cache_full_blocks(request, chunk_end)
                 continue
 
+            if not request.has_output:
+                self._start_followers(request)
             kept = request.commit(sampled)
             # Take back what did not happen: rejected drafts, and steps past a stop or not run.
             # What remains is every token but the newest, which has not been through the model.
@@ -124,20 +141,44 @@ class Scheduler:
             if entry.draft_token_ids:
                 self.stats.accepted_tokens += min(len(sampled) - 1, len(kept))
             logprobs = output.logprobs.get(entry.request_id, [])[: len(kept)]
-            updates.append(RequestUpdate(entry.request_id, kept, logprobs, request.finish_reason))
-            if request.finish_reason:
-                self._finish(request)
+            reason, error = request.finish_reason, output.errors.get(entry.request_id)
+            updates.append(RequestUpdate(entry.request_id, kept, logprobs, reason, error))
+            if reason:
+                self._remove(request)
         return updates
 
-    def count_as_wasted(self, num_tokens: int) -> None:
-        """For committed tokens that turn out to follow a stop string."""
-        self.stats.generated_tokens -= num_tokens
-        self.stats.wasted_tokens += num_tokens
+    def is_in_flight(self, request: Request) -> bool:
+        """Whether it is in a plan whose result has not been processed."""
+        return request.last_plan > self._last_finished
 
-    def _finish(self, request: Request) -> None:
-        if request.finish_reason == "error":  # a NaN can spread to all of its blocks
-            self.pool.uncache(request.block_ids)
-        self.abort(request.request_id)  # subclasses count on every request leaving through it
+    def sound_cached_blocks(self) -> dict[int, bytes]:
+        """The part of the prefix cache that stays right if every request is dropped now."""
+        for request in self.requests.values():
+            self._uncache_doubtful_blocks(request)
+        return self.pool.cached_blocks()
+
+    def _register(self, request: Request) -> None:
+        if request.request_id in self.requests:
+            raise ValueError(f"the request id {request.request_id!r} is in use")
+        request.arrived_after = self._latest_plan.number
+        self.requests[request.request_id] = request
+        if request.is_streamed:
+            self.pacer.stream_ids.add(request.request_id)
+
+    def _start_followers(self, request: Request) -> None:
+        """With `n`, queue the other samples first, before their prompt's blocks are evicted."""
+        for follower in reversed(request.followers):
+            self._register(follower)
+            self.waiting.appendleft(follower)
+
+    def _remove(self, request: Request) -> None:
+        if request in self.running:
+            self._release(request)
+        else:
+            self.waiting.remove(request)
+        del self.requests[request.request_id]
+        self.proposers.pop(request.request_id, None)
+        self.pacer.stream_ids.discard(request.request_id)
 
     def _share_among_running(self) -> Shares:
         shares: Shares = {}
@@ -158,30 +199,57 @@ class Scheduler:
         """Find blocks for the request's tokens, preempting the youngest if need be."""
         while not self.pool.grow(request, request.num_tokens):
             youngest = self.running[-1]
-            if youngest is request or youngest.num_plans_in_flight:
-                return False  # wait for an older request to end, or for that plan to land
-            # Its tokens are kept and its KV is not: it comes back as a longer prompt.
-            self._evict(youngest)
-            self.waiting.appendleft(youngest)
-            self.stats.preemptions += 1
+            if youngest is request or self.is_in_flight(youngest):
+                return False  # wait for an older request to end, or for that plan's result
+            self._preempt(youngest)
         return True
 
-    def _evict(self, request: Request) -> None:
+    def _victim_for_fairness(self) -> Request | None:
+        """Whom to preempt, if some call has nothing running and there is no room for it.
+
+        The call with most requests running gives up its youngest, but always keeps one.
+        """
+        if not (self.waiting and self.running):
+            return None
+        counts, pool = Counter(request.call for request in self.running), self.pool
+        [(largest, count)] = counts.most_common(1)
+        firsts = list(islice(self.waiting.firsts(without=counts), self.config.max_rows))
+        if count == 1 or not firsts:
+            return None
+        has_rows = len(self.running) + len(firsts) <= self.config.max_rows
+        growth = sum(pool.num_missing(request, request.num_tokens) for request in self.running)
+        if has_rows and growth + sum(map(pool.cost, firsts)) <= pool.num_free:
+            return None
+        return next(request for request in reversed(self.running) if request.call is largest)
+
+    def _preempt(self, request: Request) -> None:
+        """Its tokens are kept and its KV is not: it comes back as a longer prompt."""
+        self.waiting.appendleft(request)
+        self._release(request)
+        self.stats.preemptions += 1
+
+    def _uncache_doubtful_blocks(self, request: Request) -> None:
+        """A NaN in one token can corrupt the KV of its whole prefill chunk. We only learn that a
+        prompt was clean when it yields a token, so until then its blocks must leave with it.
+        """
+        if request.finish_reason == "error":
+            self.pool.uncache(request.block_ids)
+        elif not request.has_output:
+            self.pool.uncache(request.block_ids[request.num_found_blocks :])
+
+    def _release(self, request: Request) -> None:
         """Take away a request's blocks and its row. The runner sees preemption as an ending."""
         self.running.remove(request)
-        # A NaN spreads back through its chunk, and only a sampled token shows that there was none.
-        if request.num_tokens_left == request.params.max_tokens:
-            self.pool.uncache(request.block_ids[request.num_found_blocks :])
+        self._uncache_doubtful_blocks(request)
         self.pool.release(request)
         self.finished_ids.append(request.request_id)
-        if request.call:
-            request.call.last_plan = self._plans_written
+        self.waiting.note_served(request.call)
         request.num_computed_tokens = request.num_sent_tokens = request.num_sent_blocks = 0
 
     def _admit_waiting(self, budget: int) -> Shares:
         shares: Shares = {}
         while self.waiting and budget > 0 and len(self.running) < self.config.max_num_seqs:
-            request = next_in_line(self.waiting, self.running)
+            request = self.waiting.next_in_line(self.running)
             if not self.pool.admit(request):
                 break  # nobody jumps the queue, or a long prompt might wait for ever
             self.waiting.remove(request)
@@ -203,6 +271,8 @@ class Scheduler:
         min_match = min(len(shares), NGRAM)
         guesses: Drafts = {}
         for request in filter(_is_decoding, shares):
+            if request.params.logits_processors:  # a rejected draft could spoil their state
+                continue
             # Checking n drafts can yield n + 1 tokens.
             if limit := min(config.num_speculative_tokens, request.num_tokens_left - 1):
                 proposer = self.proposers[request.request_id]
@@ -237,8 +307,7 @@ class Scheduler:
             return sum(self.pool.num_missing(r, tokens_written(r, num_steps)) for r in shares)
 
         num_steps = min(self.config.mega_step_size, max(r.num_steps_left for r in shares))
-        if self._shorten_window:
-            num_steps = self._shorten_window(num_steps, shares)
+        num_steps = self.pacer.shorten(num_steps, shares)
         while blocks_missing(num_steps) > self.pool.num_free:  # one step is already paid for
             num_steps -= 1
         for request in shares:
@@ -246,9 +315,8 @@ class Scheduler:
         return num_steps
 
     def _write_plan(self, shares: Shares, drafts: Drafts, num_steps: int) -> SchedulerOutput:
-        self._plans_written += 1
-        plan = SchedulerOutput([], [], self.finished_ids, num_steps, self._plans_written)
-        self.finished_ids = []
+        plan = SchedulerOutput([], [], self.finished_ids, num_steps, self._latest_plan.number + 1)
+        self._latest_plan, self.finished_ids = plan, []
         for request, share in shares.items():
             if request.num_sent_tokens == 0:
                 tokens = list(request.token_ids)

@@ -48,6 +48,7 @@ Cleanup = Annotated[AsyncExitStack, Depends(_until_sent)]  # it runs however the
 class Routes:
     def __init__(self, llm: LLM, name: str) -> None:
         self.llm, self.name, self.started = llm, name, int(time.time())
+        self.max_model_len = llm.frontend.fit_context_to_cache()
         self.metrics, self.spelling = Metrics(llm), Spelling(llm.tokenizer)
         self.places, self.checker = Places(), Health(llm)
         # Tokenising a large body can take seconds. Those queue for one thread, and leave the
@@ -70,7 +71,7 @@ class Routes:
             message = f"there is no model {name[:200]!r} here, only {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
         fields = {"object": "model", "created": self.started, "owned_by": "tinyengine"}
-        return {"id": name, **fields, "max_model_len": self.llm.intake.context_length}
+        return {"id": name, **fields, "max_model_len": self.max_model_len}
 
     async def completions(
         self, body: CompletionBody, request: Request, cleanup: Cleanup
@@ -87,15 +88,15 @@ class Routes:
         await self.model(body.model or self.name)
         booking = cleanup.enter_context(self.places.book(body.num_choices()))
         booking.generations = generations = await self._take(body, len(await request.body()))
-        for generation in generations:
-            generation.is_paced = True  # streamed or not, since another request may come any time
+        for generation in generations:  # even if it is not, as a new client may come at any time
+            generation.request.is_streamed = True
         reply = kind(body, generations, self.name, self.spelling)
         if body.stream:
             events = await cleanup.enter_async_context(aclosing(self._events(reply, arrived)))
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         try:
-            await self.llm.async_calls.complete(generations)
+            await self.llm.frontend.acomplete(generations, use_tqdm=False)
         except Exception as error:
             raise self._failure(error) from error
         self.metrics.request.observe(time.perf_counter() - arrived)
@@ -109,7 +110,7 @@ class Routes:
         threads = self.for_large_bodies if num_bytes > LARGE_BODY_BYTES else None
         try:
             return await asyncio.get_running_loop().run_in_executor(
-                threads, body.take, self.llm.intake
+                threads, body.take, self.llm.frontend
             )
         except ContextLengthError as error:
             param = "messages" if isinstance(body, ChatBody) else "prompt"
@@ -122,12 +123,12 @@ class Routes:
         try:
             for choice in reply.opening_choices():
                 yield _event(reply.chunk(choice))
-            async with aclosing(self.llm.async_calls.deliveries(reply.generations)) as deliveries:
+            async with aclosing(self.llm.frontend.deliveries(reply.generations)) as deliveries:
                 async for delivery in deliveries:
                     if delivery.number == delivery.tokens.start == 0:
                         self.metrics.first_token.observe(time.perf_counter() - arrived)
                     yield await _delivery_event(reply, delivery)
-                    await asyncio.sleep(0)  # many may be ready, and other requests must get a turn
+                    await asyncio.sleep(0)  # many may be ready, and other requests must get to run
             self.metrics.request.observe(time.perf_counter() - arrived)
             if reply.body.stream_options.include_usage:
                 yield _event(reply.usage_chunk())
@@ -136,7 +137,7 @@ class Routes:
         yield "data: [DONE]\n\n"
 
     def _failure(self, error: Exception) -> ApiError:
-        if self.llm.dispatcher.closed:
+        if self.llm.frontend.status.closed:
             return ApiError(503, "the server is shutting down")
         log.error("A request failed", exc_info=error)
         return ApiError(500, f"the engine failed with {type(error).__name__}; see the server's log")

@@ -1,14 +1,13 @@
 """The two kinds of request, as OpenAI's schema has them, and the engine's requests for each."""
 
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tinyengine.config import MAX_INT, SAMPLING_OPTIONS, SamplingParams
+from tinyengine.config import MAX_INT, TEXT_SAMPLING_OPTIONS, SamplingParams
+from tinyengine.frontend.calls import Frontend
 from tinyengine.frontend.chat import ChatOptions, template_words
 from tinyengine.frontend.generation import Generation, all_samples
-from tinyengine.frontend.intake import Intake, take_each
 from tinyengine.frontend.prompts import split_prompts
 from tinyengine.server.errors import ApiError
 
@@ -17,7 +16,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 2**20  # in one reply; each takes some 100 bytes until the reply has been sent
 
 # These go to `SamplingParams` as they are, and are checked there.
-PASSED_ON = {*SAMPLING_OPTIONS} - {"n", "max_tokens", "seed", "logprobs", "prompt_logprobs"}
+PASSED_ON = {*TEXT_SAMPLING_OPTIONS} - {"n", "max_tokens", "seed", "logprobs", "prompt_logprobs"}
 # These cannot change the answer.
 IGNORED = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
@@ -70,7 +69,7 @@ class Body(BaseModel):
     def num_choices(self) -> int:
         return self.n
 
-    def take(self, intake: Intake) -> list[Generation]:
+    def take(self, frontend: Frontend) -> list[Generation]:
         raise NotImplementedError
 
     def _params(self, **own: Any) -> SamplingParams:
@@ -104,7 +103,7 @@ class CompletionBody(Body):
     def prompts(self) -> list[Any]:
         return split_prompts(self.prompt)[0]
 
-    def take(self, intake: Intake) -> list[Generation]:
+    def take(self, frontend: Frontend) -> list[Generation]:
         if self.prompt == []:
             raise ApiError(400, "prompt is empty", "prompt")
         params = self._params(
@@ -112,8 +111,7 @@ class CompletionBody(Body):
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
         )
-        take = partial(intake.from_prompt, within_pool=True)
-        generations = take_each(take, self.prompts(), params, {})
+        generations, _ = frontend.take_prompts(self.prompt, params, {})
         _check_logprobs(generations, self.logprobs, self.echo)
         return generations
 
@@ -129,16 +127,15 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None  # vLLM's clients send its opposite with that
     reasoning_effort: Literal["none"] | None = None
 
-    def take(self, intake: Intake) -> list[Generation]:
+    def take(self, frontend: Frontend) -> list[Generation]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
         most = MAX_INT if logprobs is None else MAX_LOGPROBS // (self.n * (1 + logprobs))
         limit = self.max_completion_tokens or self.max_tokens or most
         params = self._params(max_tokens=limit, logprobs=logprobs)
-        options = ChatOptions(None, self._variables(intake.encoder.tokenizer), self._continues())
-        take = partial(intake.from_chat, options=options, within_pool=True)
-        generations = take_each(take, [self.messages], params, {})
+        options = ChatOptions(None, self._variables(frontend.encoder.tokenizer), self._continues())
+        generations = [frontend.from_chat(self.messages, params, options=options)]
         _check_logprobs(generations, logprobs, echo=False)
         return generations
 
@@ -146,10 +143,8 @@ class ChatBody(Body):
         if self.reasoning_effort is None:
             return self.chat_template_kwargs
         # A model that can reason has one of these switches in its template.
-        switches, words = (
-            {"enable_thinking": False, "reasoning_effort": "none"},
-            template_words(tokenizer),
-        )
+        switches = {"enable_thinking": False, "reasoning_effort": "none"}
+        words = template_words(tokenizer)
         return {k: v for k, v in switches.items() if k in words} | self.chat_template_kwargs
 
     def _continues(self) -> bool | None:

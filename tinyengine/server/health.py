@@ -17,23 +17,23 @@ class Health:
         self._probe: asyncio.Task[None] | None = None
 
     async def problem(self) -> str | None:
-        dispatcher = self.llm.dispatcher
+        status = self.llm.frontend.status
         # Most failures pass, but after a fatal CUDA error every step fails. A tiny request tells
         # which this one was. We cannot wait for a client's: load balancers send none after a 503.
-        if dispatcher.last_step_failed:
+        if status.last_step_failed:
             if self._probe is None or self._probe.done():
                 self._probe = asyncio.create_task(self._run_probe())
             await asyncio.wait([self._probe], timeout=PROBE_SECONDS)
-        if dispatcher.closed:
+        if status.closed:
             return "the server is shutting down"
-        if dispatcher.last_step_failed:
+        if status.last_step_failed:
             return "the engine has failed, and has not recovered; see the server's log"
-        started = dispatcher.step_started
+        started = status.step_started
         if started is not None and time.monotonic() - started > HUNG_SECONDS:
             return f"the engine has been in one step for over {HUNG_SECONDS} seconds"
         return None
 
     async def _run_probe(self) -> None:
         params = SamplingParams(max_tokens=2, ignore_eos=True)  # a prefill and a decode step
-        with suppress(Exception):  # the dispatcher notes a step that fails
-            await self.llm.async_calls.complete([self.llm.intake.from_prompt([0], params, True)])
+        with suppress(Exception):  # the front end notes a step that fails
+            await self.llm.agenerate([0], params)

@@ -9,19 +9,19 @@ import torch
 
 from tinyengine.attention.backend import AttentionBackend
 from tinyengine.config import EngineConfig, SamplingParams
-from tinyengine.forks import drop_lost_threads
-from tinyengine.kernels.interface import next_power_of_two
 from tinyengine.loading.checkpoint import Checkpoint, open_checkpoint
 from tinyengine.loading.loader import load_model
 from tinyengine.models.base import Model
-from tinyengine.progress import ProgressBar
 from tinyengine.runner.device import plain_torch
+from tinyengine.runner.graphs import StepGraphs
 from tinyengine.runner.model_runner import ModelRunner
-from tinyengine.runner.overlap import OverlapRunner
-from tinyengine.scheduler.overlap import OverlapScheduler
+from tinyengine.scheduler.async_scheduler import AsyncScheduler
 from tinyengine.scheduler.scheduler import Scheduler
 from tinyengine.startup import choices
 from tinyengine.startup.memory import check_pool_fits, choose_num_blocks, working_memory
+from tinyengine.utils.forks import drop_lost_threads
+from tinyengine.utils.progress import ProgressBar
+from tinyengine.utils.tensors import next_power_of_two
 
 # Python's default, the server's default, and the server's with top-k or top-p.
 USUAL_SAMPLING = (
@@ -32,7 +32,7 @@ USUAL_SAMPLING = (
 
 
 def new_scheduler(config: EngineConfig, num_blocks: int) -> Scheduler:
-    return (OverlapScheduler if config.async_scheduling else Scheduler)(config, num_blocks)
+    return (AsyncScheduler if config.async_scheduling else Scheduler)(config, num_blocks)
 
 
 @plain_torch()
@@ -52,7 +52,7 @@ def open_model(
 def load_runner(
     checkpoint: Checkpoint,
     config: EngineConfig,
-    runner_class: type[ModelRunner] | None = None,
+    runner_class: type[ModelRunner] = ModelRunner,
     layer_ids: range | None = None,
     num_sharing: int = 1,
     agree_on_blocks: Callable[[int], int] = lambda num_blocks: num_blocks,
@@ -76,7 +76,8 @@ def load_runner(
     reserve = num_sharing * working_memory(config, model, backend, max_model_len)
     room = choose_num_blocks(config, spec, cached_layers, max_model_len, reserve)
     runner = assemble(model, config, max_model_len, agree_on_blocks(room), backend, runner_class)
-    if runner.graphs and backend.takes_any_length and choices.is_gpu(device):
+    has_graphs = isinstance(runner.graphs, StepGraphs)
+    if has_graphs and backend.takes_any_length and choices.is_gpu(device):
         _capture_usual_graphs(runner)
     return runner
 
@@ -87,25 +88,24 @@ def assemble(
     max_model_len: int,
     num_blocks: int,
     backend: AttentionBackend,
-    runner_class: type[ModelRunner] | None = None,
+    runner_class: type[ModelRunner] = ModelRunner,
 ) -> ModelRunner:
-    kind = runner_class or (OverlapRunner if config.async_scheduling else ModelRunner)
+    """A runner for a model that is loaded, with its graph mode settled."""
 
-    def new_runner(config: EngineConfig, num_blocks: int) -> ModelRunner:
-        return kind(model, config, max_model_len, num_blocks, backend)
+    def new_runner(config: EngineConfig, num_blocks: int, graph_mode: str) -> ModelRunner:
+        return runner_class(model, config, max_model_len, num_blocks, backend, graph_mode)
 
-    graphs = choices.choose_graphs(config, model, backend, new_runner)
-    return kind(model, config, max_model_len, num_blocks, backend, graphs)
+    graph_mode = choices.choose_graph_mode(config, model, backend, new_runner)
+    return new_runner(config, num_blocks, graph_mode)
 
 
 @torch.inference_mode()
 def _capture_usual_graphs(runner: ModelRunner) -> None:
     """One for each batch size and usual sampling, so that no ordinary request waits for one."""
-    config = runner.config
-    most_rows = min(config.max_num_seqs, config.token_budget, runner.num_blocks)
+    most_rows = min(runner.config.max_rows, runner.num_blocks)
     # The largest goes first, so that the others fit in the memory that it took.
     sizes = [2**n for n in reversed(range(next_power_of_two(most_rows).bit_length()))]
     graphs = list(product(sizes, USUAL_SAMPLING))
     with ProgressBar(graphs, desc="Capturing graphs", unit="graph") as bar:
         for size, params in bar:
-            runner._prepare_window([replace(runner.batch.padding, params=params)] * size, 1)
+            runner.load_window([replace(runner.batch.padding, params=params)] * size, 1)

@@ -11,15 +11,14 @@ from tinyengine.attention.backend import AttentionBackend, AttentionSpec
 from tinyengine.attention.flashinfer_backend import FlashInferBackend
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig
-from tinyengine.interrupts import uninterrupted
 from tinyengine.kernels.card import why_unusable
 from tinyengine.kernels.interface import Kernels
-from tinyengine.kernels.torch_ops import TORCH_KERNELS
+from tinyengine.kernels.torch import TORCH_KERNELS
 from tinyengine.loading.checkpoint import Checkpoint
 from tinyengine.loading.weights import stored_dtype
 from tinyengine.models.base import Model
-from tinyengine.runner.graphs import CpuGraphs, StepGraphs
 from tinyengine.startup.self_check import NewRunner, check_backend, check_graphs, check_kernels
+from tinyengine.utils.interrupts import uninterrupted
 
 T = TypeVar("T")
 
@@ -69,7 +68,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def is_all_numba(model: Model, backend: AttentionBackend) -> bool:
-    return model.kernels.name == "numba" and backend.is_numba
+    return model.kernels.name == backend.name == "numba"
 
 
 def choose_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kernels:
@@ -78,9 +77,9 @@ def choose_kernels(name: str, dtype: torch.dtype, device: torch.device) -> Kerne
             from tinyengine.kernels.cpu import numba_kernels
 
             return numba_kernels()
-        from tinyengine.kernels.gpu import launch, triton_kernels
+        from tinyengine.kernels.gpu import triton_kernels, triton_op
 
-        launch.check_can_run(dtype, device)
+        triton_op.check_can_run(dtype, device)
         return triton_kernels()
 
     check = partial(check_kernels, dtype=dtype, device=device)
@@ -107,21 +106,17 @@ def choose_backend(name: str, spec: AttentionSpec, graph_mode: str = "off") -> A
     return chosen or TorchBackend(spec)
 
 
-def choose_graphs(
+def choose_graph_mode(
     config: EngineConfig, model: Model, backend: AttentionBackend, new_runner: NewRunner
-) -> StepGraphs | None:
+) -> str:
     mode, on_gpu = config.graph_mode, is_gpu(model.device)
     # On a CPU a replay pays only if the step is all launches: recording a PyTorch op saves nothing.
-    if is_all_numba(model, backend) and mode in ("auto", "replay"):
-        return CpuGraphs(optional=mode == "auto")
     if mode == "auto":
-        mode = "cuda" if on_gpu else "off"
-    if mode == "off":
-        return None
+        mode = "cuda" if on_gpu else "replay" if is_all_numba(model, backend) else "off"
+    if mode == "off" or not on_gpu:
+        return mode
     check = partial(check_graphs, mode, new_runner, config)
-    if on_gpu and not _passes(check, f"graph_mode={mode!r}", config.graph_mode):
-        return None
-    return StepGraphs(mode, model.device)
+    return mode if _passes(check, f"graph_mode={mode!r}", config.graph_mode) else "off"
 
 
 def _choose(

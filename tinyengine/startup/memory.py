@@ -7,8 +7,8 @@ import torch
 
 from tinyengine.attention.backend import AttentionBackend, AttentionSpec
 from tinyengine.config import EngineConfig
-from tinyengine.kernels.scoring import SCORED_AT_ONCE
 from tinyengine.models.base import Model
+from tinyengine.runner.prompt_logprobs import SCORED_AT_ONCE
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # On a CPU the pool holds this many tokens. It grows to hold one full context, but unless
@@ -21,18 +21,16 @@ MIN_POOL_SHARE, MAX_POOL_SHARE = 0.4, 0.8
 def choose_num_blocks(
     config: EngineConfig, spec: AttentionSpec, num_layers: int, max_model_len: int, reserve: int = 0
 ) -> int:
+    """The caller's `num_blocks`, or else what the free memory allows, less `reserve` bytes."""
     num_blocks = config.num_blocks
     if num_blocks is None:
-        free = available_memory(spec.device)
+        free, block_bytes = available_memory(spec.device), _block_bytes(spec, num_layers)
         budget = min(max(free - reserve, MIN_POOL_SHARE * free), MAX_POOL_SHARE * free)
-        affordable = max(1, int(budget) // _block_bytes(spec, num_layers))
-        num_blocks = min(affordable, config.max_num_seqs * config.blocks_for(max_model_len))
+        context = config.blocks_for(max_model_len)
+        num_blocks = min(max(1, int(budget) // block_bytes), config.max_num_seqs * context)
         if spec.device.type != "cuda":
-            context = config.blocks_for(max_model_len)
             if config.max_model_len is None:
-                context = min(
-                    context, int(CPU_CONTEXT_SHARE * free) // _block_bytes(spec, num_layers)
-                )
+                context = min(context, int(CPU_CONTEXT_SHARE * free) // block_bytes)
             num_blocks = min(num_blocks, max(context, config.blocks_for(CPU_POOL_TOKENS)))
     check_pool_fits(num_blocks, spec, num_layers)
     return num_blocks
@@ -59,11 +57,8 @@ def working_memory(
     eager = config.token_budget * per_token + max(samples * per_sample, scoring)
     graphs = 2 * config.max_num_seqs * (per_token + per_sample)  # all the buckets together
     if backend.uses_max_seq_lens:  # it copies a context's keys and values, and makes a mask
-        spec = backend.spec
-        per_key = (
-            2 * spec.num_heads * spec.head_dim + 2 * config.token_budget
-        ) * spec.dtype.itemsize
-        eager += max_model_len * per_key
+        per_key = 2 * backend.spec.num_heads * backend.spec.head_dim + 2 * config.token_budget
+        eager += max_model_len * per_key * model.dtype.itemsize
     return eager + graphs
 
 

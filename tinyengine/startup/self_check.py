@@ -7,7 +7,6 @@ them before it trusts them. Each check raises if the two ways differ.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,35 +17,31 @@ from tinyengine.attention.metadata import advance_metadata, build_metadata, find
 from tinyengine.attention.torch_backend import TorchBackend
 from tinyengine.config import EngineConfig, SamplingParams
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
-from tinyengine.kernels.torch_ops import TORCH_KERNELS
+from tinyengine.kernels.torch import TORCH_KERNELS
 from tinyengine.protocol import NewRequest, ScheduledRequest, SchedulerOutput
 from tinyengine.runner.batch import RequestState
 from tinyengine.runner.device import leaves, upload
-from tinyengine.runner.graphs import RunStep, StepGraphs
-from tinyengine.runner.mega_step import Window, build_window, finish_step
+from tinyengine.runner.graphs import StepGraphs
+from tinyengine.runner.mega_step import RunStep, build_window, finish_step_for
 from tinyengine.runner.model_runner import ModelRunner
 
 STEPS = 4
 VOCAB = 1040  # over one tile of the GPU's sampler, and like real ones a multiple of 16
-NewRunner = Callable[[EngineConfig, int], ModelRunner]  # takes num_blocks; it has no graphs
+NewRunner = Callable[[EngineConfig, int, str], ModelRunner]  # takes num_blocks and graph_mode
 
 
 def check_kernels(kernels: Kernels, dtype: torch.dtype, device: torch.device) -> None:
-    """Compare every op with its PyTorch twin. It is also what compiles the Numba ones."""
+    """Compare every op with its reference implementation. This also compiles the Numba ones."""
     ours = _run_ops(kernels, dtype, dtype, device)
-    twins = _run_ops(TORCH_KERNELS, dtype, torch.float32, torch.device("cpu"))
-    if kernels.product is TORCH_KERNELS.product:  # PyTorch's own, which may round as it was told
-        del ours["product"], twins["product"]
+    references = _run_ops(TORCH_KERNELS, dtype, torch.float32, torch.device("cpu"))
+    if kernels.matmul is TORCH_KERNELS.matmul:  # PyTorch's own, which may round as it was told
+        del ours["matmul"], references["matmul"]
     tolerance = max(8 * torch.finfo(dtype).eps, 1e-4)
     for name, found in ours.items():
-        for one, twin in zip(found, twins[name], strict=True):
-            allowed = tolerance if twin.is_floating_point() else 0
-            close: Any = {
-                "atol": allowed,
-                "rtol": allowed,
-                "msg": lambda text, n=name: f"{n}: {text}",
-            }
-            torch.testing.assert_close(one.to(twin), twin, **close)
+        for one, reference in zip(found, references[name], strict=True):
+            allowed = tolerance if reference.is_floating_point() else 0
+            pair = {name: one.to(reference)}, {name: reference}  # so that an error has the name
+            torch.testing.assert_close(*pair, atol=allowed, rtol=allowed)
 
 
 def check_backend(backend: AttentionBackend) -> None:
@@ -62,7 +57,7 @@ def check_graphs(mode: str, new_runner: NewRunner, config: EngineConfig) -> None
     """Compare a window of the real model, replayed, with the same window run eagerly."""
     config = replace(config, max_num_seqs=3, max_num_batched_tokens=4, mega_step_size=STEPS)
     (tokens, values), (eager_tokens, eager_values) = (
-        _decode(partial(graphs, mode), new_runner, config) for graphs in (StepGraphs, _Uncaptured)
+        _decode(mode, is_captured, new_runner, config) for is_captured in (True, False)
     )
     if tokens != eager_tokens:
         raise AssertionError(f"the graph gave tokens {tokens}, and eager mode {eager_tokens}")
@@ -72,7 +67,7 @@ def check_graphs(mode: str, new_runner: NewRunner, config: EngineConfig) -> None
 class _Uncaptured(StepGraphs):
     """Eager mode with a graph's padded shapes, so that both round alike."""
 
-    def _capture(self, window: Window, step: RunStep) -> RunStep:
+    def _capture(self, warm_up: RunStep, step: RunStep) -> RunStep:
         return step
 
 
@@ -88,9 +83,7 @@ def _run_ops(
     requests = []
     for row in range(11):
         sampling: Any = {"temperature": row % 3, "top_k": 9 * row, "top_p": 0.9, "seed": row}
-        sampling |= {"min_p": row / 50, "frequency_penalty": 1, "logit_bias": {row: 9}}
-        sampling |= {"repetition_penalty": 2, "stop_token_ids": range(25 * row)}
-        params = SamplingParams(**sampling, max_tokens=1 + 9 * row)
+        params = SamplingParams(**sampling, stop_token_ids=range(25 * row), max_tokens=1 + 9 * row)
         requests.append(RequestState(row, row, [*range(30)], params, 12 + 9 * row, input_ids=[29]))
     table = torch.arange(11 * 25).view(11, 25).flip(1).numpy()
     metadata = build_metadata(range(11, 100, 8)[:11], [1] * 11, table, block_size=4)
@@ -100,20 +93,18 @@ def _run_ops(
     rotation = kernels.rotation(positions, random(7).float(), dtype)
     heads = random(11, 3, 14), random(11, 1, 14)
     tokens = kernels.sample(logits, positions, window.sampling)
-    usual = replace(window.sampling, bias=None, counts=None, max_gap=None)
-    unfiltered = replace(usual, seen=None, num_ranked=0, any_top_p=False)
+    unfiltered = replace(window.sampling, num_ranked=0, any_top_p=False)
     plain = replace(unfiltered, top_k=unfiltered.top_k + VOCAB, top_p=unfiltered.top_p.ceil())
-    others = [kernels.sample(logits, positions, batch) for batch in (usual, plain)]
-    (kernels.finish_step or finish_step)(window, tokens)
+    finish_step_for(kernels)(window, tokens)
     stored = torch.bfloat16, torch.float16, torch.float32
     weights = [kernels.pack(random(37, 70).to(one), dtype) for one in stored]
     return {
-        "product": [kernels.product(x, weight, random(37)) for weight in weights],
+        "matmul": [kernels.matmul(x, weight, random(37)) for weight in weights],
         "RMSNorm": kernels.add_norm(x, random(11, 70), random(70), None, 0.1),
         "LayerNorm": kernels.add_norm(x, None, random(70), random(70), 0.1),
         "norm_rotate": kernels.norm_rotate(*heads, rotation, random(2, 14), 0.1),
         "activate": [kernels.activate(x, one, True) for one in sorted({*ACTIVATIONS.values()})],
-        "sample": [tokens, *others],
+        "sample": [tokens, kernels.sample(logits, positions, plain)],
         "top_logprobs": [kernels.top_logprobs(logits, tokens, 3)[..., 1]],  # ids can tie
         "finish_step": [leaf for leaf in leaves(window) if isinstance(leaf, Tensor)],
     }
@@ -142,19 +133,21 @@ def _attend(backend: AttentionBackend, rounding: torch.dtype) -> Tensor:
     outputs = []
     for metadata in [mixed] + [decode] * STEPS:
         inputs = random(len(metadata.positions), sum(heads)).split_with_sizes(heads, dim=1)
-        outputs.append(backend.prepare(metadata, kv_cache)(0, *inputs))
+        outputs.append(backend.bind(metadata, kv_cache)(0, *inputs))
         if metadata is decode:
             advance_metadata(decode, torch.ones(2, dtype=torch.bool, device=spec.device))
     return torch.cat(outputs).float().cpu()
 
 
 def _decode(
-    new_graphs: Callable[[torch.device], StepGraphs], new_runner: NewRunner, config: EngineConfig
+    mode: str, is_captured: bool, new_runner: NewRunner, config: EngineConfig
 ) -> tuple[dict[int, list[int]], tuple[list[float], Tensor]]:
     """Three requests and a padding row: their tokens, their logprobs, and their own KV cache."""
     width = config.blocks_for(config.block_size + STEPS)
-    runner = new_runner(config, 3 * width)
-    runner.graphs, limit = new_graphs(runner.device), runner.max_model_len
+    runner = new_runner(config, 3 * width, mode)
+    limit = runner.max_model_len
+    if not is_captured:
+        runner.graphs = _Uncaptured(runner.model.kernels, runner.backend, limit)
     start = max(0, min(config.block_size - 2, limit - STEPS - 1))
     # Random keys and values stand in for the prompts'.
     runner.kv_cache.normal_(generator=torch.Generator(runner.device).manual_seed(0))

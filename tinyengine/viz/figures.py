@@ -84,15 +84,15 @@ def token_tape(run: Run, step: int, moment: str = "after_schedule") -> tuple[Fig
     # A request's oldest plan in flight starts where its finished work ends.
     event = (moment.partition("_")[2], step % len(run.steps))
     past = run.events[: run.events.index(event) + moment.startswith("after")]
-    flying = [i for kind, i in past if kind == "schedule" and ("update", i) not in past]
-    entries = [entry for i in reversed(flying) for entry in run.steps[i].plan.scheduled]
-    landed = {entry.request_id: entry.num_computed_tokens for entry in entries}
+    in_flight = [i for kind, i in past if kind == "schedule" and ("update", i) not in past]
+    entries = [entry for i in reversed(in_flight) for entry in run.steps[i].plan.scheduled]
+    finished = {entry.request_id: entry.num_computed_tokens for entry in entries}
 
     words = []
     for y, (request_id, request) in enumerate(requests.items()):
         name, tokens = run.names[request_id], request.token_ids
         live, counter = request.status in ("waiting", "running"), request.num_computed_tokens
-        done = landed.get(request_id, counter) if live else len(tokens)
+        done = finished.get(request_id, counter) if live else len(tokens)
         for x in range(max(len(tokens), counter)):
             kind = "light" if x < done else "solid" if x < counter else "outline"
             text = (tokens[x] if x < len(tokens) else "?") if columns <= MAX_LABELLED else ""
@@ -113,10 +113,10 @@ def token_tape(run: Run, step: int, moment: str = "after_schedule") -> tuple[Fig
 def pool_map(run: Run, step: int, moment: str = "after_schedule") -> tuple[Figure, str]:
     """Who holds each block. "B2" is the block at index 2 of B's block table."""
     snapshot = get_snapshot(run, step, moment)
-    holders: dict[int, list[tuple[str, int]]] = {}
+    owners: dict[int, list[tuple[str, int]]] = {}
     for request_id, request in snapshot.requests.items():
         for index, block in enumerate(request.block_ids):
-            holders.setdefault(block, []).append((run.names[request_id], index))
+            owners.setdefault(block, []).append((run.names[request_id], index))
     shown = min(run.num_blocks, MAX_POOL) + 1
     columns = min(shown, 10 if shown <= 60 else 20)
     rows = [str(start) for start in range(0, shown, columns)]
@@ -126,13 +126,13 @@ def pool_map(run: Run, step: int, moment: str = "after_schedule") -> tuple[Figur
         y, x = divmod(block, columns)
         if block == SCRATCH_BLOCK:
             cell(ax, x, y, "scratch", "empty", size=7.5 if columns <= 10 else 5)
-        elif held := holders.get(block):
+        elif held := owners.get(block):
             text = " ".join(f"{name}{index}" for name, index in held)
             text = text if len(held) <= 3 else f"×{len(held)}"
             cell(ax, x, y, text, "solid" if len(held) > 1 else "light", colour(held[0][0]))
         else:
             cell(ax, x, y, kind="hatched" if block in snapshot.cached_blocks else "empty")
-    title = f"Plan {step}: {len(holders)} of {run.num_blocks} blocks are held"
+    title = f"Plan {step}: {len(owners)} of {run.num_blocks} blocks are held"
     ax.set_title(title + (f" (the first {MAX_POOL} are shown)" if shown <= run.num_blocks else ""))
     legend(figure, light="held", solid="shared", hatched="free, still cached", empty="free")
     tables = [f"{run.names[i]} {r.block_ids}" for i, r in snapshot.requests.items() if r.block_ids]
@@ -143,7 +143,7 @@ def pool_map(run: Run, step: int, moment: str = "after_schedule") -> tuple[Figur
 def flat_batch(run: Run, step: int, token: int | None = None) -> tuple[Figure, str]:
     """The tensors of a step's first forward pass. `token` picks out one index of the batch."""
     if not get_step(run, step).forwards:
-        raise ValueError(f"plan {step} has no metadata: no ModelRunner.forward ran in this process")
+        raise ValueError(f"plan {step} has no metadata: no forward pass ran in this process")
     forward = run.steps[step].forwards[0]
     count = len(forward.input_ids)
     if token is not None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from matplotlib.figure import Figure
 
-from tinyengine.phases import PHASES
+from tinyengine.runner.observer import PHASES
 from tinyengine.trace import Run
 from tinyengine.viz.style import COLOURS, picture, subplots
 

@@ -64,12 +64,12 @@ def _find_window(run: Run, step: int | None) -> int:
     if step is None:
         step = max(range(len(run.steps)), key=lambda i: length(run.steps[i]), default=0)
     if not length(get_step(run, step)):
-        raise ValueError(f"step {step} is not a window: no decode_step ran in this process")
+        raise ValueError(f"step {step} is not a window: no decode step ran in this process")
     return step
 
 
 def _rows(run: Run, index: int, number: int) -> list[Row]:
-    step, landed = run.steps[index], get_snapshot(run, index, "after_update")
+    step, after = run.steps[index], get_snapshot(run, index, "after_update")
     forward = step.forwards[number - 1]
     assert forward.after is not None
 
@@ -78,10 +78,7 @@ def _rows(run: Run, index: int, number: int) -> list[Row]:
 
     rows = []
     for entry in sorted(step.plan.scheduled, key=lambda entry: entry.request_id)[:MAX_ROWS]:
-        row, request = (
-            forward.request_ids.index(entry.request_id),
-            landed.requests[entry.request_id],
-        )
+        row, request = forward.request_ids.index(entry.request_id), after.requests[entry.request_id]
         block_ids = step.after_schedule.requests[entry.request_id].block_ids
 
         # The rebuild uses only what the scheduler knows, and none of the window's tensors.

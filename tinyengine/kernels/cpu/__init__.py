@@ -1,17 +1,19 @@
-"""Each op in Numba, in float32 on a CPU. Importing this package imports Numba, which is slow.
+"""Each op in Numba, in float32 on a CPU.
 
 Each file has an op's kernel, and beside it the function that checks the shapes and launches it.
 """
 
-from tinyengine.kernels.cpu.activation import activate
-from tinyengine.kernels.cpu.matmul import Packer, product
-from tinyengine.kernels.cpu.norm import add_norm
-from tinyengine.kernels.cpu.rope import norm_rotate, rotation
-from tinyengine.kernels.cpu.sampler import sample, top_logprobs
 from tinyengine.kernels.interface import Kernels
 
 
 def numba_kernels() -> Kernels:
+    # Imported here, because importing Numba is slow, and `launch.py` is needed without it.
+    from tinyengine.kernels.cpu.activation import activate
+    from tinyengine.kernels.cpu.matmul import Packer, matmul
+    from tinyengine.kernels.cpu.norm import add_norm
+    from tinyengine.kernels.cpu.rope import norm_rotate, rotation
+    from tinyengine.kernels.cpu.sampler import sample, top_logprobs
+
     return Kernels(
-        "numba", Packer(), product, add_norm, rotation, norm_rotate, activate, sample, top_logprobs
+        "numba", Packer(), matmul, add_norm, rotation, norm_rotate, activate, sample, top_logprobs
     )

@@ -17,8 +17,8 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from torch import Tensor
 
-from tinyengine.interrupts import uninterrupted
-from tinyengine.kernels.launch import FAILED, HEADER, launch
+from tinyengine.kernels.cpu.launch import FAILED, HEADER, launch
+from tinyengine.utils.interrupts import uninterrupted
 
 # No `fastmath`: it would let LLVM reorder sums, and assume that nothing is NaN. No allocation.
 OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -128,7 +128,8 @@ def _args_reader(arg_types: list[Any]) -> Any:
 
 @functools.cache
 def _sources() -> bytes:
-    files = [*Path(__file__).parent.glob("*.py"), Path(__file__).parents[1] / "launch.py"]
+    here = Path(__file__).parent
+    files = [*here.glob("*.py"), here.parents[1] / "attention/numba_backend.py"]
     return b"".join(file.read_bytes() for file in sorted(files))
 
 

@@ -1,8 +1,8 @@
-"""The matrix product, where a step spends most of its time.
+"""The matmul (GEMM), where a step spends most of its time.
 
-With a few rows it goes as fast as the weights can be read. So they stay in the checkpoint's dtype,
-laid out once as panels of WIDTH outputs that are read from front to back. With many rows it goes as
-fast as the arithmetic, so each weight that is read serves a tile of ROWS rows.
+With a few rows it is memory-bound. So the weights stay in the checkpoint's dtype, laid out once as
+panels of WIDTH outputs that are read from front to back. With many rows it is compute-bound, so
+each weight that is read serves a tile of ROWS rows.
 
 Every output is one sum, from the first input to the last, whichever tile or thread it falls to.
 """
@@ -67,16 +67,16 @@ class Packer:
         return taken
 
 
-def product(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
+def matmul(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     num_tokens, (num_panels, depth, _) = x.shape[0], weight.weights.shape
     out = x.new_empty(num_tokens, weight.num_outputs)
     inputs = checked(x, num_tokens, depth), weight.weights, optional(bias, weight.num_outputs)
-    _product(-(-num_tokens // BAND) * num_panels, *inputs, out, task_size=depth * WIDTH)
+    _matmul(-(-num_tokens // BAND) * num_panels, *inputs, out, task_size=depth * WIDTH)
     return out
 
 
 @kernel
-def _product(task: int, x: Any, panels: Any, bias: Any, out: Any) -> None:
+def _matmul(task: int, x: Any, panels: Any, bias: Any, out: Any) -> None:
     band, panel = divmod(task, len(panels))
     first, last, column = band * BAND, min((band + 1) * BAND, len(x)), panel * WIDTH
     multiply(x, first, last, panels[panel], x.shape[1], out, column, AHEAD)

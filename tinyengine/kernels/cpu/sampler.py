@@ -20,13 +20,13 @@ from tinyengine.kernels.cpu.vectors import (
     store,
     where,
 )
-from tinyengine.kernels.interface import SamplingBatch
 from tinyengine.protocol import NON_FINITE
+from tinyengine.sampling.batch import SamplingBatch
 
 
 def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
     shape = num_rows, vocab_size = batch.seed.shape[0], logits.shape[1]
-    scores, tokens = _adjust(checked(logits.float(), *shape), batch), batch.seed.new_empty(num_rows)
+    scores, tokens = checked(logits.float(), *shape), batch.seed.new_empty(num_rows)
     _pick_best(num_rows, scores, tokens, task_size=vocab_size)
     if num_random := batch.random_rows.shape[0]:
         options = batch.temperature, batch.top_k, batch.top_p, batch.seed
@@ -34,53 +34,6 @@ def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
         scratch = scores.new_empty(num_random, 2, vocab_size)
         _draw(num_random, batch.random_rows, scores, *options, positions, scratch, tokens)
     return tokens
-
-
-def _adjust(scores: Tensor, batch: SamplingBatch) -> Tensor:
-    """The twin of `adjustments.adjust`."""
-    shape = num_rows, vocab_size = scores.shape
-
-    def apply(stage: kernel, *options: Tensor) -> Tensor:
-        out = scores.new_empty(shape)
-        stage(num_rows, scores, *options, out, task_size=vocab_size)
-        return out
-
-    if batch.bias is not None:
-        scores = scores + batch.bias
-    if batch.seen is not None:
-        seen = checked(batch.seen, *shape, dtype=torch.bool)
-        scores = apply(_penalise_seen, seen, batch.repetition_penalty)
-    if batch.counts is not None and batch.count_penalties is not None:
-        scores = apply(_penalise_counts, checked(batch.counts, *shape), batch.count_penalties)
-    if batch.max_gap is not None:
-        scores = apply(_drop_unlikely, checked(batch.max_gap, num_rows))
-    return scores
-
-
-@kernel
-def _penalise_seen(row: int, scores: Any, seen: Any, penalties: Any, out: Any) -> None:
-    penalty = np.float32(penalties[row])
-    for token in range(scores.shape[1]):
-        score = scores[row, token]
-        if seen[row, token]:
-            score = score / penalty if score > 0 else score * penalty
-        out[row, token] = score
-
-
-@kernel
-def _penalise_counts(row: int, scores: Any, counts: Any, penalties: Any, out: Any) -> None:
-    frequency, presence = penalties[row, 0], penalties[row, 1]
-    for token in range(scores.shape[1]):
-        score, count = scores[row, token], counts[row, token]
-        out[row, token] = score - frequency * count - presence if count else score
-
-
-@kernel
-def _drop_unlikely(row: int, scores: Any, max_gap: Any, out: Any) -> None:
-    best = np.float32(_largest(scores[row]))
-    for token in range(scores.shape[1]):
-        score = scores[row, token]
-        out[row, token] = -math.inf if best - score > max_gap[row] else score
 
 
 @kernel
@@ -171,7 +124,7 @@ def _race(gaps: Any, weights: Any, widest: float, stream: int) -> int:
 
 @inlined
 def _scramble(number: int) -> Any:
-    """SplitMix64, as in `torch_sampler.py`."""
+    """SplitMix64, as in `torch/sampler.py`."""
     x = (np.uint64(number) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -18,7 +18,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from tinyengine.kernels.cpu.compiler import BFLOAT16, FLOAT16
 
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-# A product keeps ROWS vectors of sums in registers, of which AVX-512 has the most and the widest.
+# A matmul keeps ROWS vectors of sums in registers, of which AVX-512 has the most and the widest.
 WIDTH, ROWS = (32, 8) if "+avx512f" in FEATURES else (16, 6)
 HALF = WIDTH // 2
 READS_FLOAT16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")
@@ -95,12 +95,8 @@ _operator(operator.add, VECTOR, ir.IRBuilder.fadd)
 _operator(operator.sub, VECTOR, ir.IRBuilder.fsub)
 _operator(operator.mul, VECTOR, ir.IRBuilder.fmul)
 _operator(operator.truediv, VECTOR, ir.IRBuilder.fdiv)
-for sign, test in {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}.items():
+COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+for sign, test in COMPARISONS.items():
     _operator(test, MASK, lambda b, x, y, sign=sign: b.fcmp_ordered(sign, x, y))
 
 

@@ -1,6 +1,6 @@
 """The ops in Triton, for a GPU. Importing this package imports Triton.
 
-Each file has a kernel, and beside it the op that launches it, which is one launch. Products stay
+Each file has a kernel, and beside it the op that launches it, which is one launch. Matmuls stay
 with cuBLAS. The rotation and the logprobs, once a step at most, stay with PyTorch.
 """
 
@@ -10,9 +10,8 @@ from tinyengine.kernels.gpu.activation import activate
 from tinyengine.kernels.gpu.norm import add_norm
 from tinyengine.kernels.gpu.rope import norm_rotate
 from tinyengine.kernels.gpu.sampler import sample, simplify
-from tinyengine.kernels.gpu.step import finish_step
 from tinyengine.kernels.interface import Kernels
-from tinyengine.kernels.torch_ops import TORCH_KERNELS
+from tinyengine.kernels.torch import TORCH_KERNELS
 
 
 def triton_kernels() -> Kernels:
@@ -23,6 +22,5 @@ def triton_kernels() -> Kernels:
         norm_rotate=norm_rotate,
         activate=activate,
         sample=sample,
-        finish_step=finish_step,
         simplify=simplify,
     )

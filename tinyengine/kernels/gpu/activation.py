@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinyengine.kernels.gpu.launch import launch, op
+from tinyengine.kernels.gpu.triton_op import launch, op
 
 TILE = 1024
 

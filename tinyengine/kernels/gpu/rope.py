@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinyengine.kernels.gpu.launch import launch, op, strided
-from tinyengine.kernels.interface import next_power_of_two
+from tinyengine.kernels.gpu.triton_op import launch, op, strided
+from tinyengine.utils.tensors import next_power_of_two
 
 HEADS_PER_TILE = 8
 

@@ -11,11 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinyengine.kernels.adjustments import adjust
-from tinyengine.kernels.gpu.launch import launch, op
-from tinyengine.kernels.gpu.noise import gumbel_noise
-from tinyengine.kernels.interface import SamplingBatch
+from tinyengine.kernels.gpu.triton_op import launch, op
 from tinyengine.protocol import NON_FINITE
+from tinyengine.sampling.batch import SamplingBatch
 
 TILE = 1024
 # A cut-off is the 32 bits of a float. They are found as 8 digits of base 16, one in each pass.
@@ -23,11 +21,8 @@ PASSES, DIGITS = tl.constexpr(8), tl.constexpr(16)
 
 
 def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
-    seen = batch.seen
-    if any(one is not None for one in (batch.bias, batch.counts, batch.max_gap)):
-        logits, seen = adjust(logits.float(), batch), None  # of these, only `seen` is fused
-    scores = logits.contiguous(), seen, batch.repetition_penalty
-    best, tokens = pick(*best_of_tiles(*scores))
+    logits = logits.contiguous()
+    best, tokens = pick(*best_of_tiles(logits))
     if not len(batch.random_rows):
         return tokens
     options, ahead = (best, batch.temperature, batch.top_k, batch.top_p), None
@@ -35,8 +30,8 @@ def sample(logits: Tensor, positions: Tensor, batch: SamplingBatch) -> Tensor:
         # [N, top-k or top-p, pass, digit] how much is ahead of each cut-off that was tried
         ahead = batch.top_p.new_zeros(len(logits), 2, PASSES.value, DIGITS.value)
         for number in range(2 * PASSES.value):
-            try_cutoffs(ahead, *scores, *options, number)
-    return pick(*race_in_tiles(*scores, *options, ahead, batch.seed, positions.contiguous()))[1]
+            try_cutoffs(ahead, logits, *options, number)
+    return pick(*race_in_tiles(logits, *options, ahead, batch.seed, positions.contiguous()))[1]
 
 
 def simplify(batch: SamplingBatch) -> SamplingBatch:
@@ -51,16 +46,11 @@ def simplify(batch: SamplingBatch) -> SamplingBatch:
 
 
 @triton.jit
-def load_scores(logits, seen, penalties, vocab_size, TILE: tl.constexpr):
-    """This program's token ids, and their scores after the penalty. NaN counts as infinite."""
+def load_scores(logits, vocab_size, TILE: tl.constexpr):
+    """This program's token ids, and their scores. NaN counts as infinite."""
     row, token_ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     offsets, mask = row * vocab_size + token_ids, token_ids < vocab_size
     scores = tl.load(logits + offsets, mask, other=float("-inf")).to(tl.float32)
-    if seen is not None:
-        penalty = tl.load(penalties + row).to(tl.float32)
-        # Triton's `/` is approximate, which could undo a tie with another token.
-        penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
-        scores = tl.where(tl.load(seen + offsets, mask, other=0) != 0, penalised, scores)
     return token_ids, tl.where(scores == scores, scores, float("inf"))
 
 
@@ -73,15 +63,15 @@ def store_winner(values, winners, scores, TILE: tl.constexpr):
 
 
 @op()
-def best_of_tiles(logits: Tensor, seen: Tensor | None, penalties: Tensor) -> tuple[Tensor, Tensor]:
+def best_of_tiles(logits: Tensor) -> tuple[Tensor, Tensor]:
     outputs = _one_for_each_tile(logits)
-    launch(best_kernel, _grid(logits), *outputs, logits, seen, penalties, logits.shape[1], TILE)
+    launch(best_kernel, _grid(logits), *outputs, logits, logits.shape[1], TILE)
     return outputs
 
 
 @triton.jit
-def best_kernel(values, winners, logits, seen, penalties, vocab_size, TILE: tl.constexpr):
-    _, scores = load_scores(logits, seen, penalties, vocab_size, TILE)
+def best_kernel(values, winners, logits, vocab_size, TILE: tl.constexpr):
+    _, scores = load_scores(logits, vocab_size, TILE)
     store_winner(values, winners, scores, TILE)
 
 
@@ -109,19 +99,19 @@ def pick_kernel(
 
 @op("ahead")
 def try_cutoffs(
-    ahead: Tensor, logits: Tensor, seen: Tensor | None, penalties: Tensor,
+    ahead: Tensor, logits: Tensor,
     best: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, number: int,
 ) -> None:  # fmt: skip
     """Passes 0 to 7 are top-k's. Passes 8 to 15 are top-p's, among the tokens that top-k keeps."""
     options = best, temperatures, top_k, top_p
     is_top_p, done = divmod(number, PASSES.value)
     sizes = logits.shape[1], done, bool(is_top_p), TILE
-    launch(cutoff_kernel, _grid(logits), ahead, logits, seen, penalties, *options, *sizes)
+    launch(cutoff_kernel, _grid(logits), ahead, logits, *options, *sizes)
 
 
 @triton.jit(do_not_specialize=["done"])
 def cutoff_kernel(
-    ahead, logits, seen, penalties, best, temperatures, top_k, top_p,
+    ahead, logits, best, temperatures, top_k, top_p,
     vocab_size, done, IS_TOP_P: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """For each value of the cut-off's next digit, add up what this tile has ahead of it.
@@ -134,7 +124,7 @@ def cutoff_kernel(
     k, p = tl.load(top_k + row), tl.load(top_p + row)
     if (temperature == 0) | (p >= 1 if IS_TOP_P else k >= vocab_size):
         return
-    _, scores = load_scores(logits, seen, penalties, vocab_size, TILE)
+    _, scores = load_scores(logits, vocab_size, TILE)
     gaps = tl.abs(tl.load(best + row) - scores)
     bits = gaps.to(tl.int32, bitcast=True)
     ahead += row * 2 * PASSES * DIGITS
@@ -174,24 +164,24 @@ def total_weight(ahead):
 
 @op()
 def race_in_tiles(
-    logits: Tensor, seen: Tensor | None, penalties: Tensor,
+    logits: Tensor,
     best: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor,
     ahead: Tensor | None, seeds: Tensor, positions: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     outputs = _one_for_each_tile(logits)
-    inputs = logits, seen, penalties, best, temperatures, top_k, top_p, ahead, seeds, positions
+    inputs = logits, best, temperatures, top_k, top_p, ahead, seeds, positions
     launch(race_kernel, _grid(logits), *outputs, *inputs, logits.shape[1], TILE)
     return outputs
 
 
 @triton.jit
 def race_kernel(
-    values, winners, logits, seen, penalties, best, temperatures, top_k, top_p,
+    values, winners, logits, best, temperatures, top_k, top_p,
     ahead, seeds, positions, vocab_size, TILE: tl.constexpr,
 ):  # fmt: skip
     """Gumbel-max. A greedy row, or one that is not finite, gets its first result again."""
     row = tl.program_id(0)
-    token_ids, scores = load_scores(logits, seen, penalties, vocab_size, TILE)
+    token_ids, scores = load_scores(logits, vocab_size, TILE)
     top, temperature = tl.load(best + row), tl.load(temperatures + row).to(tl.float32)
     if (temperature > 0) & (tl.abs(top) < float("inf")):
         gaps = tl.abs(top - scores)
@@ -205,6 +195,28 @@ def race_kernel(
                 cutoff = tl.minimum(cutoff, find_cutoff(by_p, PASSES, p * total_weight(by_p)))
             scores = tl.where(gaps.to(tl.int32, bitcast=True) <= cutoff, scores, float("-inf"))
     store_winner(values, winners, scores, TILE)
+
+
+@triton.jit
+def gumbel_noise(seed, position, token_ids):
+    """The reference's hash, bit for bit. The logarithms are float32, as float64 is slow here."""
+    stream = scramble(scramble(seed.to(tl.uint64)) + position.to(tl.uint64))
+    bits = (scramble(stream + token_ids.to(tl.uint64)) & (2**52 - 1)).to(tl.int64)
+    uniform = (bits.to(tl.float32) + 0.5) * 2.0**-52
+    # The draws that win are those nearest 1, where float32 is coarsest. There, -log(1 - rest)
+    # comes from its series, and `rest` from the integer.
+    rest = ((2**52 - 1 - bits).to(tl.float32) + 0.5) * 2.0**-52
+    series = rest * (1 + rest * (1 / 2 + rest * (1 / 3 + rest * (1 / 4 + rest * (1 / 5)))))
+    return -tl.log(tl.where(rest < 1 / 16, series, -tl.log(uniform)))
+
+
+@triton.jit
+def scramble(x):
+    """SplitMix64, on uint64."""
+    x = (x + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
 
 
 def _grid(logits: Tensor) -> tuple[int, int]:

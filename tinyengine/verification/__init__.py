@@ -1,0 +1,1 @@
+"""Compare the engine's tokens with those of transformers."""

@@ -16,7 +16,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/.engine
 	@$(BIN)/tinyengine verify --dtype float32
 	@printf '\nWhat a window of decode steps buys, as medians of five rounds. The gain is largest\n'
-	@printf 'where a step is short, as it is for the small model here and for SmolLM2 on a GPU.\n\n'
+	@printf 'where a step is short, as for the first, small model. A CPU gains little on SmolLM2.\n\n'
 	@$(BIN)/tinyengine bench --workload windows --random-weights llama-8m smollm2-135m \
 		--batch-size 1 --repeats 5
 

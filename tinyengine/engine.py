@@ -79,7 +79,7 @@ class Engine:
 
     def recover(self) -> None:
         """After Ctrl-C in the middle of a step, forget every request but keep the prefix cache."""
-        cached = self.scheduler.sound_cached_blocks()
+        cached = self.scheduler.trusted_cached_blocks()
         self._was_interrupted = True
         self.reset()
         self.scheduler.pool.restore_cache(cached)
@@ -108,7 +108,7 @@ class Engine:
 
     def _finish_oldest(self, started: float) -> list[RequestUpdate]:
         plan, wait = self._in_flight.popleft()
-        output = wait()
+        output = wait()  # unless plans overlap, this is where `runner.execute` runs
         for observer in self.observers:
             observer.before_update(plan, output)
         with phase(self.observers, "update"):
@@ -119,6 +119,6 @@ class Engine:
         return updates
 
     def _drain_if_idle(self) -> None:
-        """A plan can outlive its requests, and then no caller would come back for its result."""
+        """With no request left nobody calls `step`, so finish the plans in flight now."""
         while self._in_flight and not self.scheduler.requests:
             self._finish_oldest(perf_counter())

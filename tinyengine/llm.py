@@ -47,7 +47,7 @@ class LLM:
         encoder = PromptEncoder(self.tokenizer, checkpoint.config.vocab_size, self.max_model_len)
         self.frontend = Frontend(encoder, checkpoint.eos_token_ids, self.engine)
         if config.max_model_len is None and config.num_blocks is None:
-            self.max_model_len = self.frontend.fit_context_to_cache()  # both were left to us
+            self.max_model_len = self.frontend.fit_context_to_cache()
 
     # The overloads tell an editor which type comes back. With `n`, that depends on its value.
     @overload

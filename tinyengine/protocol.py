@@ -44,7 +44,7 @@ class SchedulerOutput:
     new_requests: list[NewRequest] = field(default_factory=list)
     finished_ids: list[int] = field(default_factory=list)  # ended, aborted or preempted
     num_steps: int = 1  # more than one makes it a window
-    number: int = field(default=0, repr=False, compare=False)  # from 1, or 0 if nobody counts
+    number: int = field(default=0, repr=False, compare=False)  # from 1; 0 if written by hand
 
 
 @dataclass(frozen=True)

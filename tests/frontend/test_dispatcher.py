@@ -205,6 +205,17 @@ def test_the_scheduler_runs_on_the_callers_thread_where_a_debugger_sees_it(folde
     assert "Scheduler.schedule" in names
 
 
+def test_only_a_stop_string_ends_a_request_through_abort(folder, make_llm, monkeypatch):
+    llm, aborted = make_llm(folder), []
+    abort = llm.engine.scheduler.abort
+    monkeypatch.setattr(
+        llm.engine.scheduler, "abort", lambda one: abort(one) or aborted.append(one)
+    )
+    text = llm.generate(PROMPTS[0], max_tokens=30).text
+    assert aborted == []
+    assert llm.generate(PROMPTS[0], stop=text[5:8]).finish_reason == "stop" and aborted == [1]
+
+
 def test_close_in_the_middle_of_this_threads_step(folder, make_llm, monkeypatch):
     """As a handler of SIGTERM would."""
     llm = make_llm(folder)

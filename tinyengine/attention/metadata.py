@@ -24,7 +24,7 @@ class AttentionMetadata:
 
     positions: Tensor  # [T] each token's index within its request
     slot_mapping: Tensor  # [T] the cache slot that each token's key and value are written to
-    query_start_loc: Tensor  # [R + 1] request r owns tokens query_start_loc[r : r + 2]
+    query_start_loc: Tensor  # [R + 1] where each request's tokens start, and then their total
     seq_lens: Tensor  # [R] tokens that each request attends to, the new ones included
     block_table: Tensor  # [R, blocks] each request's blocks; later entries must not be read
 

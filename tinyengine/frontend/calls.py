@@ -32,7 +32,7 @@ class Frontend(Intake):
     def complete(self, generations: Sequence[Generation], use_tqdm: bool) -> list[Result]:
         """Run them as one call, and return each one's result, or else raise the first error."""
         with keeping_results(generations), closing(self.as_ended(generations, use_tqdm)) as ended:
-            list(ended)
+            list(ended)  # this steps the engine until every generation has ended
             return [generation.result() for generation in generations]
 
     def as_ended(
@@ -78,7 +78,7 @@ class Frontend(Intake):
         self._dispatcher.close()
 
     def _start(self, generations: Sequence[Generation], use_tqdm: bool) -> None:
-        """Submit them, and show the first one's prefill on a progress bar until it has a token."""
+        """Submit them, and step the engine through the first one's prefill, with a progress bar."""
         check_type("use_tqdm", use_tqdm, bool)
         self._dispatcher.submit(generations)
         if not generations:

@@ -24,7 +24,7 @@ class Completion:
 
 
 def output_hash(outputs: Completion | Iterable[Completion | Iterable[Completion | int]]) -> int:
-    """The prototype's fingerprint of all output tokens, in request order. It can collide:
+    """A fingerprint of all output tokens in request order, to compare runs by. It can collide:
 
     >>> output_hash([[1, 23]]), output_hash([[2], [0]])
     (46, 46)

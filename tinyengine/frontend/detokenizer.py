@@ -41,7 +41,7 @@ class Detokenizer:
         self.utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.utf8.decode(b"".join(reversed(tail)))
         self.at_start = not tail
-        self.carried = self.utf8.getstate()[0]  # those bytes
+        self.carried = self.utf8.getstate()[0]  # the prompt's bytes of that character
         self.added: list[bytes] = []  # by each token; the server's logprobs report them
 
     def add(self, token: int) -> str:
@@ -105,6 +105,6 @@ def token_bytes(tokenizer: Any, token: int, at_start: bool = False) -> bytes:
             return bytes.fromhex(name[3:5])
         if all(char in BYTE_OF for char in name):
             return bytes(BYTE_OF[char] for char in name)
-    if not at_start:  # SentencePiece drops the space that starts a text, but a second copy has it
+    if not at_start:  # SentencePiece drops a text's first space, so take the second of two copies
         text = tokenizer.decode([token, token], **PLAIN_DECODING)[len(text) :]
     return text.encode()

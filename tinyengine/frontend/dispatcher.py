@@ -1,7 +1,7 @@
 """Let any number of calls share one engine, and keep it sound however they end.
 
-The engine has no thread of its own: whoever waits, steps. A call leaves its requests in an inbox,
-and waits for their results. One waiting thread at a time takes the turn, in which it empties the
+The engine has no thread of its own. A call leaves its requests in an inbox, and waits for their
+results. One waiting thread at a time takes the turn, which is a lock. In its turn it empties the
 inbox, steps the engine once, and hands the new tokens to every call. So a lone `generate` runs on
 its caller's thread, where a debugger and a profiler see it as they see any other code.
 """
@@ -33,7 +33,7 @@ class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.status, self._is_released = Status(), False
-        self._inbox: deque[Generation] = deque()  # to be added, or dropped if they have ended
+        self._inbox: deque[Generation] = deque()  # new ones to add, and cancelled ones to abort
         self._live: dict[int, Generation] = {}  # by request id
         # Each turn has a new lock, and holds it. With one lock for all, the thread that has just
         # let go would take it again before any other had woken.
@@ -57,8 +57,10 @@ class Dispatcher:
             self.check_open()
             if self._has_the_turn():
                 raise RuntimeError("an LLM cannot be called from inside its own step")
-            if not self._take_turn(lambda: None if is_ready() else self._step()):
-                with self._turn:
+            # The last turn may have made it ready since the test above, so the turn tests again.
+            had_the_turn = self._take_turn(lambda: None if is_ready() else self._step())
+            if not had_the_turn:
+                with self._turn:  # wait until the other thread's turn is over
                     pass
         self._tidy()
 
@@ -107,8 +109,11 @@ class Dispatcher:
             for update in updates:
                 generation = self._live[update.request_id]
                 num_past_stop_string = generation.add(update)
+                # The engine knows nothing of stop strings, so it has to be told.
+                if num_past_stop_string or (generation.finish_reason and not update.finish_reason):
+                    self.engine.abort(update.request_id, num_past_stop_string)
                 if generation.finish_reason:
-                    self._drop(generation, num_past_stop_string)
+                    del self._live[update.request_id]
         self.status.last_step_failed = False
 
     def _take_turn(self, action: Callable[[], object]) -> bool:
@@ -123,7 +128,7 @@ class Dispatcher:
                     self._repair(self)
                 self._repair = Dispatcher._start_again  # set now, as Ctrl-C can strike anywhere
                 while self._inbox:
-                    (self._drop if self._inbox[0].has_ended() else self._add)(self._inbox[0])
+                    (self._abort if self._inbox[0].has_ended() else self._add)(self._inbox[0])
                     self._inbox.popleft()  # only now, or Ctrl-C could lose another call's request
                 action()
                 self._repair = None
@@ -148,13 +153,13 @@ class Dispatcher:
                 return
 
     def _add(self, generation: Generation) -> None:
-        if not self.holds(generation):  # else Ctrl-C struck below, and it has been added again
+        if not self.holds(generation):  # after Ctrl-C, `_start_again` may have added it already
             self._live |= {sample.request.request_id: sample for sample in generation.samples}
             self.engine.add(generation.request)
 
-    def _drop(self, generation: Generation, num_unused_tokens: int = 0) -> None:
+    def _abort(self, generation: Generation) -> None:
         if (request_id := generation.request.request_id) in self._live:
-            self.engine.abort(request_id, num_unused_tokens)
+            self.engine.abort(request_id)
             del self._live[request_id]
 
     def _start_again(self) -> None:

@@ -23,7 +23,7 @@ class Generation:
         self.prompt = list(request.token_ids)
         # With `n`, the prompt's other samples. They start once this one has cached the prompt.
         self.followers: list[Generation] = []
-        self.scored = request  # the one that has the prompt's logprobs: for a follower, the first
+        self.first_request = request  # with `n`, only the first sample has the prompt's logprobs
 
         # Each has an entry for each token. Another thread may read the first `num_ready`.
         self.token_ids: list[int] = []
@@ -34,7 +34,7 @@ class Generation:
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.on_progress: Callable[[int], object] = lambda num_tokens: None
-        self.on_news: Callable[[], object] = lambda: None
+        self.on_news: Callable[[], object] = lambda: None  # called at new tokens, or an error
 
     @property
     def samples(self) -> list["Generation"]:
@@ -70,7 +70,7 @@ class Generation:
         self.on_progress(self.request.params.max_tokens - before if reason else num_taken)
         if reason == "error":
             self.error = update.error or self._not_finite()
-        # Last, and in one statement: another thread may be reading these, and `rewind` does.
+        # These come last, so that neither another thread nor `rewind` sees half an update.
         self.num_ready, self.finish_reason = len(self.token_ids), reason
         self.on_news()
         return len(update.token_ids) - num_taken
@@ -96,10 +96,10 @@ class Generation:
             self.on_news()
 
     def prompt_logprobs(self) -> list[Logprobs | None] | None:
-        """They are all there once it has a token."""
-        if self.scored.params.prompt_logprobs is None:
+        """The prompt's logprobs, which are complete once the request has its first token."""
+        if (first := self.first_request).params.prompt_logprobs is None:
             return None
-        return [None, *(self.scored.prompt_logprobs[at] for at in range(1, len(self.prompt)))]
+        return [None, *(first.prompt_logprobs[at] for at in range(1, len(self.prompt)))]
 
     def completion(self) -> Completion:
         if self.error:

@@ -28,14 +28,14 @@ ALONE = "the prompt"
 
 
 class Intake:
-    """All checks are made here, so that a bad prompt is refused before any of its call starts."""
+    """Turns a call's prompts into generations. A bad one is refused before any of them runs."""
 
     def __init__(self, encoder: PromptEncoder, eos: Sequence[int], engine: Engine) -> None:
         self.encoder, self.eos, self.engine = encoder, eos, engine
         self.request_ids = itertools.count()
 
     def fit_context_to_cache(self) -> int:
-        """End every output where the KV cache does, and not with a refusal. Returns that length."""
+        """Lower the context length to what the KV cache holds, and return it."""
         self.encoder.max_model_len = min(self.encoder.max_model_len, self.engine.num_cache_tokens)
         return self.encoder.max_model_len
 
@@ -91,10 +91,10 @@ class Intake:
         if params.n > 1 and not params.temperature:
             warnings.warn("at temperature 0, all n samples are the same", stacklevel=2)
         for number in range(1, params.n):
-            # Not seed + number, or the samples of seed 1 would be those of seed 2 but for one.
+            # With seed + number, calls with the seeds 1 and 2 would share most of their samples.
             seed = random.Random(f"{params.seed} {number}").getrandbits(63)
             follower = new_generation(replace(params, seed=seed, prompt_logprobs=None))
-            follower.scored = first.request
+            follower.first_request = first.request
             first.followers.append(follower)
             first.request.followers.append(follower.request)
         return first

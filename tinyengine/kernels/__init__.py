@@ -1,1 +1,1 @@
-"""The ops of a step. Each has one signature, and is written in PyTorch, Numba and Triton."""
+"""The ops of a step: in PyTorch, and faster in Numba for a CPU and in Triton for a GPU."""

@@ -20,7 +20,7 @@ ACTIVATIONS = {  # a config's name -> the ops'
 
 @dataclass(frozen=True)
 class Kernels:
-    """One implementation of every op."""
+    """One implementation of every op. `startup/choices.py` picks the set that a model gets."""
 
     name: str
     pack: Callable[[Tensor, torch.dtype], Any]

@@ -9,7 +9,7 @@ from typing import Any
 from tinyengine.loading.files import damaged, one_line, quietly, read_json, refuse_lfs_pointer
 from tinyengine.loading.source import GGUF, Source, find_source
 from tinyengine.models import FAMILIES, refusals
-from tinyengine.models.config import ModelConfig
+from tinyengine.models.base import ModelConfig
 from tinyengine.models.refusals import MERGE, OWN_CODE
 from tinyengine.utils.interrupts import uninterrupted
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from tinyengine.attention.backend import Attend
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
 from tinyengine.models import refusals
-from tinyengine.models.base import Family, Model, Weights
-from tinyengine.models.config import ModelConfig, common_settings
+from tinyengine.models.base import Family, Model, ModelConfig, Weights, common_settings
 from tinyengine.models.layers import AddNorm, Embedding, Linear
 
 

@@ -1,15 +1,11 @@
 """The pieces that the model families share. Tensors are flat: T tokens, and no batch axis."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tinyengine.kernels.interface import Kernels
-from tinyengine.models.config import ModelConfig
 
 
 @dataclass
@@ -63,23 +59,3 @@ class AddNorm:
 
     def __call__(self, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.kernels.add_norm(hidden, update, self.weight, self.bias, self.eps)
-
-
-def rope_frequencies(config: ModelConfig) -> Tensor:
-    """[head_dim / 2] how far each pair of channels turns from one position to the next."""
-    rope, head_dim = config.rope_parameters, config.head_dim
-    assert rope is not None
-    # float32 whatever the model's dtype, because that is what the checkpoints were trained on.
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-    frequencies = 1.0 / rope["rope_theta"] ** exponents
-    if rope["rope_type"] == "llama3":
-        return _stretch_for_long_contexts(frequencies, rope)
-    return frequencies
-
-
-def _stretch_for_long_contexts(frequencies: Tensor, rope: Mapping[str, Any]) -> Tensor:
-    """Llama 3 slows down the slow channels, keeps the fast ones, and blends those between."""
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return kept * frequencies + (1 - kept) * frequencies / rope["factor"]

@@ -1,17 +1,18 @@
 """Llama, and the families that differ from it only in biases and norms, such as Qwen."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tinyengine.attention.backend import Attend
 from tinyengine.kernels.interface import ACTIVATIONS, Kernels
 from tinyengine.models import refusals
-from tinyengine.models.base import Family, Model, Weights
-from tinyengine.models.config import ModelConfig, common_settings
-from tinyengine.models.layers import AddNorm, Embedding, Linear, rope_frequencies
+from tinyengine.models.base import Family, Model, ModelConfig, Weights, common_settings
+from tinyengine.models.layers import AddNorm, Embedding, Linear
 
 
 class Llama(Model):
@@ -81,6 +82,26 @@ class LlamaLayer:
         query, key = self.kernels.norm_rotate(query, key, rotation, self.qk_norms, self.eps)
         hidden, x = self.mlp_norm(hidden, self.out(attend(query, key, value).flatten(1)))
         return hidden, self.down(self.kernels.activate(self.gate_up(x), self.activation, True))
+
+
+def rope_frequencies(config: ModelConfig) -> Tensor:
+    """[head_dim / 2] how far each pair of channels turns from one position to the next."""
+    rope, head_dim = config.rope_parameters, config.head_dim
+    assert rope is not None
+    # float32 whatever the model's dtype, because that is what the checkpoints were trained on.
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    frequencies = 1.0 / rope["rope_theta"] ** exponents
+    if rope["rope_type"] == "llama3":
+        return _stretch_for_long_contexts(frequencies, rope)
+    return frequencies
+
+
+def _stretch_for_long_contexts(frequencies: Tensor, rope: Mapping[str, Any]) -> Tensor:
+    """Llama 3 slows down the slow channels, keeps the fast ones, and blends those between."""
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return kept * frequencies + (1 - kept) * frequencies / rope["factor"]
 
 
 def _load_norm(model: Model, weights: Weights, name: str) -> AddNorm:

@@ -7,7 +7,7 @@ from msgspec import Struct, msgpack
 
 from tinyengine.config import EngineConfig
 from tinyengine.loading.checkpoint import Checkpoint
-from tinyengine.models.config import ModelConfig
+from tinyengine.models.base import ModelConfig
 from tinyengine.protocol import ModelRunnerOutput, SchedulerOutput, Stats
 
 

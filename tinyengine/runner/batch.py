@@ -78,8 +78,8 @@ class PersistentBatch:
 
             start = request.num_computed_tokens = entry.num_computed_tokens
             known = request.token_ids[start : start + entry.num_scheduled_tokens]
-            request.is_continued = not known
-            request.input_ids = (known or [0]) + entry.draft_token_ids  # the 0 holds its place
+            request.is_continued = not known  # then a 0 stands in for the token on the device
+            request.input_ids = (known or [0]) + entry.draft_token_ids
             request.draft_token_ids = entry.draft_token_ids
 
         # Similar requests side by side let attention batch them with little padding.

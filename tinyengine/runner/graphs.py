@@ -17,10 +17,10 @@ from tinyengine.attention.backend import AttentionBackend
 from tinyengine.kernels.interface import Kernels
 from tinyengine.runner.device import leaves, upload, upload_into
 from tinyengine.runner.mega_step import RunStep, Window
-from tinyengine.runner.recording import Pool, RecordedInUse, Recording
+from tinyengine.runner.recording import LazyRecording, Pool, Recording
 from tinyengine.utils.tensors import next_power_of_two
 
-Step = Callable[[Window], None]
+Decode = Callable[[Window], None]  # the Python code of one step
 MAX_GRAPHS = 128
 MIN_CONTEXT = 256
 
@@ -28,25 +28,25 @@ MIN_CONTEXT = 256
 class Eager:
     """`graph_mode="off"`: nothing is padded, and each step runs its Python code."""
 
-    def __init__(self, kernels: Kernels, backend: AttentionBackend, max_model_len: int) -> None:
-        self.kernels, self.backend, self.max_model_len = kernels, backend, max_model_len
-        self.device = backend.spec.device
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
 
     def pad(self, max_seq_lens: list[int]) -> list[int]:
         """The bound on each row's length, longest first, with any padding rows after them."""
         return max_seq_lens
 
-    def load(self, window: Window, step: Step) -> tuple[Window, RunStep]:
-        """A window of the host's on the device, and the function that runs `step` on it."""
+    def load(self, window: Window, decode: Decode) -> tuple[Window, RunStep]:
+        """Upload the window. Also returns the function that runs one step of it."""
         window = upload(window, self.device)
-        return window, partial(step, window)
+        return window, partial(decode, window)
 
 
-class StepGraphs(Eager):
+class StepGraphs:
     """One graph for each shape of window, captured on first use as a `Recording`."""
 
     def __init__(self, kernels: Kernels, backend: AttentionBackend, max_model_len: int) -> None:
-        super().__init__(kernels, backend, max_model_len)
+        self.kernels, self.backend, self.max_model_len = kernels, backend, max_model_len
+        self.device = backend.spec.device
         self.clear()
 
     def clear(self) -> None:
@@ -56,8 +56,8 @@ class StepGraphs(Eager):
     def pad(self, max_seq_lens: list[int]) -> list[int]:
         """Round rows and lengths up to powers of two, so that few shapes need a graph.
 
-        If attention pays for a row's bound, then rows 0, 1, 2-3, 4-7 and so on each get their own.
-        So [3000, 300, 20] becomes [4096, 512, 256, 256], and short rows do not pay for a long one.
+        PyTorch's attention reads up to a row's bound. There, rows 0, 1, 2-3, 4-7 and so on each
+        share one, so that short rows stay cheap: [3000, 300, 20] becomes [4096, 512, 256, 256].
         """
         bounds, per_row = [], self.backend.uses_max_seq_lens
         for row in range(next_power_of_two(len(max_seq_lens))):
@@ -65,12 +65,12 @@ class StepGraphs(Eager):
             bounds.append(min(max(next_power_of_two(leader), MIN_CONTEXT), self.max_model_len))
         return bounds
 
-    def load(self, window: Window, step: Step) -> tuple[Window, RunStep]:
+    def load(self, window: Window, decode: Decode) -> tuple[Window, RunStep]:
         """Copy the window into its graph's own. Returns that one, and the replay function."""
         window = replace(window, sampling=self.kernels.simplify(window.sampling))
         template = self._widened(window) if self.backend.takes_any_length else window
         shapes = (leaf.shape if type(leaf) is Tensor else leaf for leaf in leaves(template))
-        key = (step.__name__, torch.get_num_threads(), *shapes)  # each thread has scratch memory
+        key = (decode.__name__, torch.get_num_threads(), *shapes)  # scratch memory is by thread
         if key not in self.graphs:
             if len(self.graphs) >= MAX_GRAPHS:
                 self.clear()
@@ -81,11 +81,11 @@ class StepGraphs(Eager):
                 really run for that, and then undone. Writing its KV twice does no harm.
                 """
                 upload_into(static, window)
-                step(static)
+                decode(static)
                 upload_into(static, window)
 
             try:
-                self.graphs[key] = static, self._capture(warm_up, partial(step, static))
+                self.graphs[key] = static, self._capture(warm_up, partial(decode, static))
             except Exception:
                 self.clear()  # their memory pool may have been left in the middle of a capture
                 raise
@@ -109,7 +109,10 @@ class StepGraphs(Eager):
 
 
 class CpuStepGraphs(StepGraphs):
-    """For the CPU kernels, where a padding row or a warm-up costs as much as real work."""
+    """For the CPU kernels, where a padding row or a warm-up costs as much as real work.
+
+    So no row is added, and nothing runs at capture: a `LazyRecording` records a real step later.
+    """
 
     def clear(self) -> None:
         super().clear()
@@ -118,11 +121,12 @@ class CpuStepGraphs(StepGraphs):
     def pad(self, max_seq_lens: list[int]) -> list[int]:
         return super().pad(max_seq_lens)[: len(max_seq_lens)]
 
-    def load(self, window: Window, step: Step) -> tuple[Window, RunStep]:
-        # The graph gets its step at each use, or the runner would keep itself alive through it.
-        run: Any
-        static, run = super().load(window, step)
-        return static, partial(run, partial(step, static))
+    def load(self, window: Window, decode: Decode) -> tuple[Window, RunStep]:
+        recording: Any
+        static, recording = super().load(window, decode)
+        # It is given the step at each use. Storing the runner's method would make a cycle, and
+        # the weights would then outlive the engine.
+        return static, partial(recording, partial(decode, static))
 
     def _capture(self, warm_up: RunStep, step: RunStep) -> Any:
-        return RecordedInUse(self.temporaries)
+        return LazyRecording(self.temporaries)

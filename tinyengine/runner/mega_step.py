@@ -1,4 +1,4 @@
-"""The mega-step: many decode steps for one plan, with the host doing nothing in between.
+"""The mega-step: many decode steps for one plan, which the host only has to launch.
 
 The host builds a `Window` once. Each step then changes it in place, on the device, into the
 next step's input. The host reads the tokens back at the end.
@@ -55,7 +55,7 @@ def decode_step(
     kernels: Kernels,
     process: Callable[[Tensor], Tensor] = lambda logits: logits,
 ) -> None:
-    """One step. It reads no value and rebinds no name, so it can be captured and replayed."""
+    """One step. It has no host-device sync and works in place, so a graph can capture it."""
     logits = compute_logits(window)
     scores = window.sampling.adjustments.adjust(process(logits))
     # The new token's position is the length so far.
@@ -94,10 +94,10 @@ def finish_step_for(kernels: Kernels) -> Callable[[Window, Tensor], None]:
     return fused_finish_step
 
 
-def run_window(window: Window, step: RunStep, num_steps: int) -> int:
+def run_window(window: Window, run_step: RunStep, num_steps: int) -> int:
     """The mega-step loop. It returns how many steps it ran."""
     for steps_run in range(1, num_steps + 1):
-        step()
+        run_step()
         # On a GPU, reading `active` would be a host-device sync.
         if window.active.is_cpu and not window.active.any():
             return steps_run

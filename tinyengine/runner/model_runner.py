@@ -28,8 +28,8 @@ from tinyengine.utils.tensors import next_power_of_two
 class ModelRunner(Runner):
     """Owns the model and the KV cache, and runs plans on them in this process.
 
-    A plan in which every request is decoding runs as a window: up to 16 decode steps, with no
-    work for the host between them. Any other plan is a single forward pass, a mixed step.
+    A plan in which every request is decoding runs as a window: up to `mega_step_size` decode steps,
+    which the host only launches. Any other plan is a single forward pass, a mixed step.
     """
 
     def __init__(
@@ -44,9 +44,11 @@ class ModelRunner(Runner):
         super().__init__(config, num_blocks, model.device)
         self.model, self.backend, self.max_model_len = model, backend, max_model_len
         self.kv_cache = backend.spec.new_kv_cache(len(model.layer_ids), num_blocks)
-        replay = CpuStepGraphs if model.kernels.name == backend.name == "numba" else StepGraphs
-        graphs = {"off": Eager, "replay": replay, "cuda": CudaStepGraphs}[graph_mode]
-        self.graphs = graphs(model.kernels, backend, max_model_len)
+        self.graphs: Eager | StepGraphs = Eager(self.device)
+        if graph_mode != "off":
+            replay = CpuStepGraphs if model.kernels.name == backend.name == "numba" else StepGraphs
+            graphs = CudaStepGraphs if graph_mode == "cuda" else replay
+            self.graphs = graphs(model.kernels, backend, max_model_len)
         self.reset()
 
     def execute(self, plan: SchedulerOutput) -> ModelRunnerOutput:
@@ -106,15 +108,15 @@ class ModelRunner(Runner):
 
     def _sample(self, requests: list[RequestState], step: MixedStep, hidden: Tensor) -> Results:
         model, kernels = self.model, self.model.kernels
-        scores = step.scoring.run(hidden, model.logits, kernels) if step.scoring else None
+        of_prompts = step.scoring.run(hidden, model.logits, kernels) if step.scoring else None
         if not len(step.sample_indices):  # every request is in the middle of its prefill
-            return Results(requests, scores=scores)
+            return Results(requests, prompt_logprobs=of_prompts)
         processing = LogitsProcessing([r for r in requests for _ in range(r.num_samples)])
         logits = model.logits(hidden[step.sample_indices])
-        adjusted = step.sampling.adjustments.adjust(processing.apply(logits))
-        tokens = kernels.sample(adjusted, step.sample_positions, step.sampling)
+        scores = step.sampling.adjustments.adjust(processing.apply(logits))
+        tokens = kernels.sample(scores, step.sample_positions, step.sampling)
         logprobs = kernels.top_logprobs(logits, tokens, step.sampling.num_logprobs)
-        return Results(requests, start_read_back(tokens, logprobs), processing.errors, scores)
+        return Results(requests, start_read_back(tokens, logprobs), processing.errors, of_prompts)
 
     # A window: decodes only.
 
@@ -138,7 +140,7 @@ class ModelRunner(Runner):
         processing: LogitsProcessing | None = None,
     ) -> tuple[Window, RunStep]:
         """Put a window on the device. Also returns the function that runs one step of it."""
-        # The last step applies its delta too, so the block table must reach one token further.
+        # The last step also looks up its next slot, so the block table reaches one token further.
         bounds = [min(request.seq_len + num_steps, self.max_model_len) for request in requests]
         bounds = self.graphs.pad(bounds)
         rows = requests + [self.batch.padding] * (len(bounds) - len(requests))
@@ -184,7 +186,7 @@ class ModelRunner(Runner):
 
     @cached_property
     def _logits(self) -> Tensor:
-        """Where such a graph leaves its logits."""
+        """The buffer to which a graph of only the forward pass writes its logits."""
         shape = next_power_of_two(self.config.max_num_seqs), self.model.vocab_size
         dtype = torch.promote_types(self.model.dtype, torch.float32)
         return torch.empty(shape, dtype=dtype, device=self.device)

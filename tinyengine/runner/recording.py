@@ -75,7 +75,7 @@ class Recording(dispatch.TorchDispatchMode):
         return False  # or the first op would spend seconds on importing PyTorch's compiler
 
 
-class RecordedInUse:
+class LazyRecording:
     """The first real step is the warm-up, the second is recorded, and the rest replay it."""
 
     def __init__(self, pool: Pool) -> None:

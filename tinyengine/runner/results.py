@@ -17,19 +17,19 @@ class Results:
     requests: list[RequestState]
     wait: ReadBack | None = None  # None if nothing was sampled
     errors: dict[int, Exception] = field(default_factory=dict)  # from logits processors
-    scores: ReadScores | None = None  # for `prompt_logprobs`
+    prompt_logprobs: ReadScores | None = None
     num_steps: int = 1
     num_window_rows: int = 0  # padding included; 0 for a mixed step
 
     @property
     def num_copies(self) -> int:
-        return (self.wait is not None) + (self.scores is not None)
+        return (self.wait is not None) + (self.prompt_logprobs is not None)
 
     def read(self) -> ModelRunnerOutput:
         """Wait for the device, and give each request its tokens and logprobs."""
         sampled: dict[int, list[int]] = {request.request_id: [] for request in self.requests}
-        scores = self.scores() if self.scores else {}
-        output = ModelRunnerOutput(sampled, {}, self.num_steps, scores, self.errors)
+        of_prompts = self.prompt_logprobs() if self.prompt_logprobs else {}
+        output = ModelRunnerOutput(sampled, {}, self.num_steps, of_prompts, self.errors)
         if self.wait is None:
             return output
         all_tokens, all_logprobs = self.wait()
@@ -45,7 +45,7 @@ class Results:
 
     def _samples(self) -> list[slice]:
         """Which of the plan's samples are each request's."""
-        if self.num_window_rows:  # they go step by step, so a row's are one batch apart
+        if self.num_window_rows:  # the samples are [steps, rows], flattened
             return [slice(row, None, self.num_window_rows) for row in range(len(self.requests))]
         ends = accumulate((request.num_samples for request in self.requests), initial=0)
         return [slice(start, end) for start, end in pairwise(ends)]

@@ -56,7 +56,7 @@ class BlockPool:
         hits = self._find_cached_prefix(request)
         for block in hits:
             self._hold(request, block)
-        request.num_cached_blocks = request.num_found_blocks = len(hits)
+        request.num_cached_blocks = request.num_hit_blocks = len(hits)
         return self.grow(request, request.num_tokens)
 
     def release(self, request: Request) -> None:

@@ -34,9 +34,9 @@ class Request:
         self.last_plan = 0  # the number of the latest plan that it is in
 
         self.block_ids: list[int] = []
-        self.block_hashes: list[bytes] = []  # of its full blocks, as far as anyone has asked
+        self.block_hashes: list[bytes] = []  # of its full blocks; each is computed on first use
         self.num_cached_blocks = 0  # leading blocks that are in the prefix cache
-        self.num_found_blocks = 0  # those of them that it found there, and did not write
+        self.num_hit_blocks = 0  # those of them that were cache hits, which it did not write
 
         # How much of the two lists the runner has been told. Plans carry only the rest.
         self.num_sent_tokens = 0
@@ -68,7 +68,7 @@ class Request:
     def commit(self, sampled: Sequence[int]) -> list[int]:
         """Append tokens until the request ends, and return those that were kept.
 
-        One token, a run of accepted drafts and a window's sixteen all come through here.
+        One token, a run of accepted drafts and a window's tokens all come through here.
         """
         start = self.num_tokens
         for token in sampled:

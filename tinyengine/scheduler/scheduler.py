@@ -1,4 +1,4 @@
-"""Plan the next step, and process its result.
+"""Make the next plan, and process its result.
 
 The plan carries the input tokens, after https://github.com/vllm-project/vllm/pull/13339, and
 the counter advances when a plan is made, after https://github.com/vllm-project/vllm/pull/15307.
@@ -151,8 +151,8 @@ class Scheduler:
         """Whether it is in a plan whose result has not been processed."""
         return request.last_plan > self._last_finished
 
-    def sound_cached_blocks(self) -> dict[int, bytes]:
-        """The part of the prefix cache that stays right if every request is dropped now."""
+    def trusted_cached_blocks(self) -> dict[int, bytes]:
+        """The cached blocks, without those that an unfinished prefill may have corrupted."""
         for request in self.requests.values():
             self._uncache_doubtful_blocks(request)
         return self.pool.cached_blocks()
@@ -166,7 +166,7 @@ class Scheduler:
             self.pacer.stream_ids.add(request.request_id)
 
     def _start_followers(self, request: Request) -> None:
-        """With `n`, queue the other samples first, before their prompt's blocks are evicted."""
+        """With `n`, put the other samples at the front, while the prompt is in the prefix cache."""
         for follower in reversed(request.followers):
             self._register(follower)
             self.waiting.appendleft(follower)
@@ -235,7 +235,7 @@ class Scheduler:
         if request.finish_reason == "error":
             self.pool.uncache(request.block_ids)
         elif not request.has_output:
-            self.pool.uncache(request.block_ids[request.num_found_blocks :])
+            self.pool.uncache(request.block_ids[request.num_hit_blocks :])
 
     def _release(self, request: Request) -> None:
         """Take away a request's blocks and its row. The runner sees preemption as an ending."""
@@ -308,7 +308,7 @@ class Scheduler:
 
         num_steps = min(self.config.mega_step_size, max(r.num_steps_left for r in shares))
         num_steps = self.pacer.shorten(num_steps, shares)
-        while blocks_missing(num_steps) > self.pool.num_free:  # one step is already paid for
+        while blocks_missing(num_steps) > self.pool.num_free:  # the first step has its blocks
             num_steps -= 1
         for request in shares:
             self.pool.grow(request, tokens_written(request, num_steps))

@@ -57,7 +57,7 @@ def load_runner(
     num_sharing: int = 1,
     agree_on_blocks: Callable[[int], int] = lambda num_blocks: num_blocks,
 ) -> ModelRunner:
-    """A stage also gives its class, its layers, how many share its device, and a way to agree."""
+    """Load the model and size its KV cache. Only a pipeline's stage gives the last four."""
     num_layers = checkpoint.config.num_hidden_layers
     layer_ids = layer_ids or range(num_layers)
     max_model_len = checkpoint.max_model_len(config.max_model_len)

@@ -45,6 +45,7 @@ class kernel:
 
     Tasks run at the same time, so no two may write to one place. The arguments are tensors, which
     the body sees as arrays, and numbers. It is compiled once for their dtypes, whatever the sizes.
+    `task_size` is how many numbers a task reads, so that small tasks can share a thread.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:

@@ -33,7 +33,7 @@ class Launch:
 
 
 def launch(words: list[int], tensors: list[Tensor]) -> None:
-    # A mode, such as a recording, sees nothing but ops. Unwatched, we save their cost.
+    # A recording sees only PyTorch's ops. With none under way, a direct call is quicker.
     if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
         LAUNCH_OP(words, tensors)
     else:

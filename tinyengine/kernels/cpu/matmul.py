@@ -7,6 +7,7 @@ each weight that is read serves a tile of ROWS rows.
 Every output is one sum, from the first input to the last, whichever tile or thread it falls to.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +29,8 @@ from tinyengine.kernels.cpu.vectors import (
     zero_tile,
 )
 
-BAND = 8 * ROWS  # rows that meet every panel before the next ones do; they stay in the L2 cache
-AHEAD = 4096  # weights that are on their way from memory
+BAND = 8 * ROWS  # rows that go through all the panels together, and so stay in the L2 cache
+AHEAD = 4096  # how many weights ahead to prefetch
 SLAB = 2**26  # bytes
 
 
@@ -71,7 +72,8 @@ def matmul(x: Tensor, weight: Panels, bias: Tensor | None) -> Tensor:
     num_tokens, (num_panels, depth, _) = x.shape[0], weight.weights.shape
     out = x.new_empty(num_tokens, weight.num_outputs)
     inputs = checked(x, num_tokens, depth), weight.weights, optional(bias, weight.num_outputs)
-    _matmul(-(-num_tokens // BAND) * num_panels, *inputs, out, task_size=depth * WIDTH)
+    num_tasks = math.ceil(num_tokens / BAND) * num_panels  # one for each band and panel
+    _matmul(num_tasks, *inputs, out, task_size=depth * WIDTH)
     return out
 
 

@@ -95,6 +95,7 @@ def _draw(
 def _widest_gap(gaps: Any, weights: Any, enough: float) -> Any:
     """The widest gap with less than `enough` weight ahead of it. With no weights, each token is 1.
 
+    A token's gap is how far its score is behind the best.
     Floats from 0 up are in the same order as their bits, so it is found bit by bit, with no sort.
     """
     bits = 0

@@ -46,7 +46,7 @@ test: lint
 	$(PYTEST) --dist loadfile $(NBVAL) book/*.ipynb
 	$(PYTEST) tests tinyengine --doctest-modules -m "not slow"
 
-# Also the site, the browser, and compiling for other CPUs and for GPUs.
+# Also the site, the browser, whole benchmark runs, and compiling for other CPUs and for GPUs.
 test-all: test
 	$(MAKE) site
 	$(PYTEST) tests -m slow

@@ -12,7 +12,7 @@ project = html_title = "tinyengine"
 author = "the tinyengine project"
 extensions = ["myst_nb", "website.pictures", "website.search", "website.sources"]
 root_doc = "book/index"
-include_patterns = ["book/index.md", "book/*.ipynb", "docs/*.md"]
+include_patterns = ["book/index.md", "book/*.ipynb", "docs/*.md", "CHANGELOG.md"]
 exclude_patterns = [".*", "**/.*", "build", "site"]
 
 nb_execution_mode = "off"

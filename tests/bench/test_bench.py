@@ -25,6 +25,7 @@ LIMIT = Limit(Machine(100, 1000), num_weights=50, num_head_weights=10, num_bytes
 RAGGED = [[5, 6, 7], [8, 4], [9, 10, 11, 12, 13, 14], [15, 16], [17, 18, 19, 20]]
 
 
+@pytest.mark.slow
 def test_random_weights_compares_the_three_loops_and_transformers(monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(shapes.SHAPES, "tiny", ("qwen3", 1, 32, 48, 4, 2, 16, 100, True))
     flags = "--random-weights tiny --batch-size 3 --repeats 1 --graph-mode replay --dtype float64"

@@ -32,6 +32,7 @@ def test_it_goes_on_past_a_failure_and_writes_one_file(tmp_path, capsys):
     assert str(gpu_report.CHECKOUT) not in text
 
 
+@pytest.mark.slow
 def test_a_test_that_hangs_costs_only_its_deadline(tmp_path, monkeypatch):
     (tmp_path / "test_planted.py").write_text(PLANTED)
     monkeypatch.setattr(gpu_report, "CHECKOUT", tmp_path)

@@ -19,7 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.download]  # chapter 7 runs, for its
 ROOT = Path(__file__).parents[2]
 PAGES = [
     path.relative_to(ROOT).with_suffix(".html").as_posix()
-    for path in [ROOT / "book/index.md", *ROOT.glob("book/*.ipynb"), *ROOT.glob("docs/*.md")]
+    for pattern in ("book/index.md", "book/*.ipynb", "docs/*.md", "CHANGELOG.md")
+    for path in ROOT.glob(pattern)
 ]
 
 # What is wrong with a page's layout, as a list of sentences.

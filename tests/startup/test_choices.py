@@ -243,6 +243,7 @@ def test_a_planted_wrong_triton_kernel_is_caught(device, op, start, monkeypatch)
         assert start(kernels="auto", **options).engine.runner.model.kernels.name == "torch"
 
 
+@pytest.mark.slow
 @on_each_device
 def test_no_ordinary_request_waits_for_a_capture(device, start, toy, expected):
     need_triton(device)

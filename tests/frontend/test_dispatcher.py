@@ -3,6 +3,7 @@
 import gc
 import linecache
 import os
+import re
 import signal
 import sys
 import threading
@@ -119,7 +120,9 @@ def run_traced(llm, on_line, bystanders):
         return trace
 
     previous = sys.gettrace()
-    llm.engine.reset()  # no cached prefix and no recording, so that every run takes the same path
+    # With no cached prefix, token bytes or recording, every run takes the same path.
+    llm.engine.reset()
+    llm.frontend.encoder._kept().pop("memo", None)
     if isinstance(graphs := llm.engine.runner.graphs, StepGraphs):
         graphs.clear()
     bystanders[:] = [llm.frontend.from_prompt(PROMPTS[1], BYSTANDER)]
@@ -146,8 +149,9 @@ def test_ctrl_c_at_any_line_ends_only_its_own_call(folder, make_llm, assert_soun
     wanted = llm.generate(PROMPTS[1], BYSTANDER)
     run_traced(llm, visits.append, others)
     assert llm.stats.preemptions and llm.stats.cached_tokens
-    # A tracer, unlike a signal, can strike between a `with` block and its clean-up.
-    lines = [at for at in dict.fromkeys(visits) if "with " not in linecache.getline(*at)[:24]]
+    # A tracer, unlike a signal, can strike at `try:`, or between a `with` block and its clean-up.
+    unreachable = re.compile(r" *(with |try:)").match
+    lines = [at for at in dict.fromkeys(visits) if not unreachable(linecache.getline(*at))]
     lines = [at for at in lines if not at[0].endswith("progress.py")]  # __del__ swallows errors
     assert len(lines) > 400
     if not os.environ.get("EVERY_LINE"):

@@ -6,7 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - pytorch-cpu>=2.11
-  - transformers>=5.20
+  - transformers>=5.23
   - filelock
   - huggingface_hub
   - jinja2

@@ -84,6 +84,20 @@ def test_the_window_is_kept_and_the_forward_pass_is_still_replayed(folder, make_
     assert (llm.stats.scheduler_calls, len(eager)) == (3, 3)  # a prefill, a warm-up, a recording
 
 
+def test_a_request_that_repeats_itself_still_gets_no_drafts(folder, make_llm):
+    llm, lengths = make_llm(folder, num_speculative_tokens=3), []
+
+    def spy(input_ids, scores):
+        lengths.append(input_ids.shape[1])
+        return scores
+
+    options = {"max_tokens": 9, "logit_bias": {7: 100}}
+    llm.generate([7] * 4, logits_processors=[spy], **options)
+    assert lengths == list(range(4, 13)) and llm.stats.drafted_tokens == 0
+    llm.generate([7] * 4, **options)
+    assert llm.stats.drafted_tokens > 0
+
+
 def test_they_come_before_the_bias_and_after_the_logprobs(folder, make_llm):
     llm, options = make_llm(folder), {"max_tokens": 3, "logprobs": 12}
     flat = llm.generate(
